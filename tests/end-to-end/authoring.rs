@@ -13,23 +13,33 @@ use crate::world::{Running, World, assert_contains, checkout, each, files, requi
 
 macro_rules! require_wasm {
     () => {
-        require_env!("writing plugins", "SCHEDHOST_TEST_WASM", "a Rust with the wasm target")
+        crate::world::require_env!(
+            "writing plugins",
+            "SCHEDHOST_TEST_WASM",
+            "a Rust with the wasm target"
+        )
     };
 }
+
+pub(crate) use require_wasm;
 
 /// Runs shell text with no timeout, since builds are slow, and returns all that it printed.
 #[track_caller]
 fn shell(world: &World, text: &str) -> String {
+    run_successfully(&mut shell_command(world, text))
+}
+
+/// Returns a command that runs shell text with `schedhost` on the PATH, and stops at an error.
+pub fn shell_command(world: &World, text: &str) -> Command {
     let binary = Path::new(env!("CARGO_BIN_EXE_schedhost"));
-    let mut shell = world.program("sh");
+    let mut shell = world.program("bash");
     shell.args(["-ec", &format!("exec 2>&1; PATH=$0:$PATH\n{text}")]).arg(binary.parent().unwrap());
     // The builds use the user's downloaded crates and share one target folder, so that the
     // dependencies are built only once.
     let cargo_home = env::home_dir().unwrap().join(".cargo");
     shell.env("CARGO_HOME", env::var_os("CARGO_HOME").unwrap_or(cargo_home.into()));
-    run_successfully(
-        shell.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("authors")),
-    )
+    shell.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("authors"));
+    shell
 }
 
 #[track_caller]
@@ -38,20 +48,6 @@ fn run_successfully(command: &mut Command) -> String {
     let printed = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
     assert!(status.success(), "{printed}");
     printed
-}
-
-#[test]
-fn the_tutorial_runs_as_it_is_written() {
-    let world = World::new().with_programs(&require_wasm!());
-    let page = fs::read_to_string(checkout().join("docs/plugins.md")).unwrap();
-    let tutorial = page.split("\n## ").find(|part| part.starts_with("Tutorial")).unwrap();
-    let commands: String =
-        tutorial.split("```").filter_map(|block| block.strip_prefix("sh\n")).collect();
-    assert_contains(
-        &shell(&world, &commands),
-        &["test result: ok. 1 passed", "Built the placement policy newest", "hello", "in place of"],
-    );
-    world.assert_nothing_left();
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! The project's development tasks: see `cargo xtask --help`.
 
 mod bench;
+mod docs;
 mod faults;
 mod installation;
-mod keys;
 mod lint;
 mod plugins;
 mod structure;
@@ -20,8 +20,8 @@ enum Task {
         /// Only these, by their folders' names
         names: Vec<String>,
     },
-    /// Regenerate the JSON Schema of schedhost.toml and the reference page of job keys
-    Keys,
+    /// Regenerate the references of the commands and the config, and the JSON Schema
+    Docs,
     /// Set up what the tests need, run them, and name the suites that were skipped
     Test {
         /// Run only the Rust tests whose names contain this
@@ -51,7 +51,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
-        Task::Keys => keys::regenerate(),
+        Task::Docs => docs::regenerate(),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Faults(faults) => faults::run(faults),
         Task::Fuzz { seconds, filter } => faults::fuzz(seconds, &filter),

@@ -1,7 +1,7 @@
 //! The daemon's API: typed requests, the views that answer them, and a client.
 //!
 //! The API is HTTP/1.1 over any byte stream. Each request is a type that implements [`Request`], and
-//! is posted as JSON to that type's path. `docs/api.md` lists them. Both ends must be of the same
+//! is posted as JSON to that type's path. `docs/contributing/api.md` lists them. Both ends must be of the same
 //! version.
 
 mod client;

@@ -2,6 +2,8 @@
 
 pub mod arena;
 pub mod plugins;
+#[cfg(test)]
+mod reference;
 pub mod renting;
 pub mod replay;
 mod run;
@@ -24,7 +26,7 @@ pub use shared::{Format, JobSelector, WatchOptions};
     after_help = "Start with `schedhost init digits && schedhost run digits`."
 )]
 pub struct Cli {
-    /// The project's folder [default: the nearest, from here upwards]
+    /// The project's folder [default: the nearest project, from the current folder upwards]
     #[arg(short = 'C', long, global = true, value_name = "DIR")]
     pub project: Option<PathBuf>,
     #[command(subcommand)]
@@ -33,16 +35,16 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write an example project that runs as it is
+    /// Create an example project that is ready to run
     Init {
-        /// [default: this folder]
+        /// The folder to create it in; no file there is overwritten [default: the current folder]
         dir: Option<PathBuf>,
     },
     /// Run a project's jobs, a job module or one command
     Run(Box<Run>),
-    /// List jobs
+    /// List the queued and running jobs
     Ps(Ps),
-    /// Say where a job runs, why it waits or why it ended
+    /// Show where a job runs, and why it is waiting or why it ended
     Show {
         #[command(flatten)]
         jobs: JobSelector,
@@ -51,7 +53,7 @@ pub enum Command {
     },
     /// Print a job's output
     Logs(Logs),
-    /// Wait for jobs to end, and exit as the first that failed did
+    /// Wait for jobs to end, and exit with the status of the first one that failed
     Wait {
         #[command(flatten)]
         jobs: JobSelector,
@@ -60,14 +62,14 @@ pub enum Command {
     },
     /// Cancel jobs, or send them a signal
     Kill(Kill),
-    /// Reattach to jobs, and run again those that failed or were cancelled, from their old files
+    /// Follow jobs again, and rerun any that failed or were cancelled, with the files as submitted
     Resume {
         #[command(flatten)]
         jobs: JobSelector,
         #[command(flatten)]
         options: WatchOptions,
     },
-    /// Write jobs' HTML report
+    /// Write an HTML report about jobs
     Report {
         #[command(flatten)]
         jobs: JobSelector,
@@ -78,31 +80,33 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Keep a scheduler running
+    /// Run a scheduler in the foreground, and keep it running when there are no jobs
     Serve(Serve),
     /// Stop the scheduler, and leave its jobs running
     Stop,
-    /// List the machines, with what they have and what is free
+    /// List the machines, with their total and free CPUs, memory and GPUs
     Machines {
         #[command(flatten)]
         format: Format,
     },
-    /// List what can be rented, cheapest first
+    /// List the machines that can be rented, cheapest first
     Offers(Box<renting::Offers>),
-    /// List what has been rented, with its timings and cost
+    /// List the machines that have been rented, with their timings and costs
     Rentals(renting::Rentals),
     /// Release this project's rented machines, and cancel the jobs that would rent again
     Down(renting::Down),
     /// Put the project, its packages and its data on machines ahead of a run
     Prepare {
-        /// [default: all]
+        /// The names of the machines [default: all]
         machines: Vec<String>,
         #[command(flatten)]
         format: Format,
     },
     /// Log in to a machine, or run a command there
     Ssh {
+        /// The name of an owned or rented machine
         machine: String,
+        /// The command to run [default: a login shell]
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
@@ -118,15 +122,19 @@ pub enum Command {
     /// Check the config, plugins, credentials and machines; with --rent, try a real rental
     Doctor(renting::Doctor),
     /// Print a script that completes commands and flags in a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
     /// Average safetensors checkpoints
     Average {
+        /// The checkpoints, which must hold the same tensors
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
         /// The file to write
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
-        /// One for each file [default: equal]
+        /// The weight of each file in the average [default: equal]
         #[arg(long, value_delimiter = ',', value_name = "W,W", allow_hyphen_values = true)]
         weights: Vec<f64>,
         /// Replace the file even if it is not an earlier average, or is an input
@@ -166,16 +174,16 @@ pub struct Logs {
     /// Keep printing until the job ends
     #[arg(short, long)]
     pub follow: bool,
-    /// Only this process, with its bytes unchanged
+    /// Print only the process of this rank, with no prefix on its lines
     #[arg(long, value_name = "N")]
     pub rank: Option<u32>,
-    /// [default: the latest]
+    /// Print the output of this attempt [default: the latest]
     #[arg(long, value_name = "N")]
     pub attempt: Option<usize>,
     /// Begin with the last N lines
     #[arg(short = 'n', long, value_name = "N")]
     pub tail: Option<usize>,
-    /// The output of installing packages, fetching data and `setup`
+    /// Print the output of installing packages, fetching data and `setup`
     #[arg(long)]
     pub setup: bool,
 }
@@ -184,10 +192,10 @@ pub struct Logs {
 pub struct Kill {
     #[command(flatten)]
     pub jobs: JobSelector,
-    /// TERM, INT, QUIT and KILL cancel the job; HUP, USR1, USR2, STOP and CONT are only passed on
+    /// The signal. TERM, INT, QUIT and KILL cancel the job; HUP, USR1, USR2, STOP and CONT do not
     #[arg(short, long, default_value = "TERM")]
     pub signal: Signal,
-    /// With no job or tag named, kill all of them without asking
+    /// If no job or tag is named, kill all the project's jobs without asking
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]

@@ -1,4 +1,4 @@
-//! Moves files to and from a worker's exchange folder: see docs/worker-protocol.md.
+//! Moves files to and from a worker's exchange folder: see docs/contributing/worker-protocol.md.
 //!
 //! If the machine shares the host's files, a hard link is tried first, so that no bytes are copied.
 

@@ -1,7 +1,7 @@
 //! Writes difference files, which say how a model differs from one that the reader has.
 //!
 //! Such a file has an entry for each of the model's tensors: no bytes if the tensor is unchanged, a
-//! packed difference, or the tensor itself. See docs/worker-protocol.md.
+//! packed difference, or the tensor itself. See docs/contributing/worker-protocol.md.
 //! [`WeightsFile::applied_to`] reads them.
 
 use std::collections::BTreeMap;

@@ -7,6 +7,5 @@ pub mod config;
 pub mod draft;
 mod inspect;
 mod matrix;
-pub mod reference;
 
 pub use inspect::inspect_files;

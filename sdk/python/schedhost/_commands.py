@@ -1,4 +1,4 @@
-"""The commands that the host sends a worker, as docs/worker-protocol.md describes them."""
+"""The commands that the host sends a worker, as docs/contributing/worker-protocol.md describes them."""
 
 from __future__ import annotations
 

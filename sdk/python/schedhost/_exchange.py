@@ -1,4 +1,4 @@
-"""The worker's end of its exchange folder, as docs/worker-protocol.md describes it."""
+"""The worker's end of its exchange folder, as docs/contributing/worker-protocol.md describes it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-//! Injects random `kill -9`s and network cuts during a mixed workload: see docs/faults.md.
+//! Injects random `kill -9`s and network cuts during a mixed workload: see docs/contributing/faults.md.
 //!
 //! `injection` causes the faults, and `ledger` checks what the jobs themselves have recorded.
 

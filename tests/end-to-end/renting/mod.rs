@@ -139,6 +139,10 @@ impl Rig {
     /// Adds the cloud's table to the config, where `keys` override the defaults. If `total` is
     /// given, this also adds a budget.
     pub fn add_cloud(&self, keys: &str, total: Option<f64>) {
+        self.add_cloud_as("sky", keys, total);
+    }
+
+    pub fn add_cloud_as(&self, name: &str, keys: &str, total: Option<f64>) {
         let endpoint = self.cloud.endpoint();
         let user = self.cloud.user();
         let defaults = ["poll = '400ms'", "settle = '3s'", "boot = '90s'"].into_iter();
@@ -163,8 +167,8 @@ impl Rig {
             }
         };
         self.configure(&format!(
-            "[clouds.sky]\nplugin = 'clouds/{plugin}.wasm'\nendpoint = '{endpoint}'\n{keys}\n{}\n\
-             [clouds.sky.settings]\nuser = '{user}'\npace = 0.03\n{settings}",
+            "[clouds.{name}]\nplugin = 'clouds/{plugin}.wasm'\nendpoint = '{endpoint}'\n{keys}\n{}\n\
+             [clouds.{name}.settings]\nuser = '{user}'\npace = 0.03\n{settings}",
             defaults.collect::<Vec<_>>().join("\n"),
         ));
         if let Some(total) = total {

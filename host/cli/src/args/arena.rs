@@ -11,18 +11,19 @@ use super::Format;
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Arena {
+    /// `job` runs one pod, and `mpijob` runs an MPI launcher and its workers
     #[arg(value_name = "KIND")]
     pub kind: ArenaJobKind,
-    /// The job's command; one word alone is run by sh
+    /// The job's command; a single argument is run by sh
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<String>,
-    /// The job's name, to which the cluster's name for it adds a suffix
+    /// The job's name; on the cluster, a suffix is added to it
     #[arg(long)]
     pub name: String,
     /// The container image
     #[arg(long)]
     pub image: String,
-    /// The workers of an mpijob
+    /// The number of workers of an mpijob
     #[arg(long, default_value = "2", value_name = "N")]
     pub workers: NonZero<u16>,
     /// GPUs for each worker
@@ -49,16 +50,16 @@ pub struct Arena {
     /// Mount a persistent volume claim
     #[arg(long, value_name = "CLAIM:PATH")]
     pub data: Vec<String>,
-    /// Set a variable
+    /// Set an environment variable
     #[arg(long, value_name = "K=V")]
     pub env: Vec<String>,
     /// Clone this git repository under `code` in the working folder
     #[arg(long, default_value = "", hide_default_value = true, value_name = "URL")]
     pub sync_source: String,
-    /// For WORKFLOW_NAME and workflow-name.txt
+    /// The value for WORKFLOW_NAME and workflow-name.txt
     #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME")]
     pub workflow_name: String,
-    /// For STEP_NAME and step-name.txt
+    /// The value for STEP_NAME and step-name.txt
     #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME")]
     pub step_name: String,
     /// Read this value from the log, for mlpipeline-metrics.json
@@ -67,13 +68,13 @@ pub struct Arena {
     /// Delete the job once it has run for this long
     #[arg(long, default_value_t = 200.0, value_name = "HOURS")]
     pub timeout_hours: f64,
-    /// Delete the job if it has not started by then
+    /// Delete the job if it has not started after this long
     #[arg(long, default_value_t = 360.0, value_name = "MINUTES")]
     pub pending_timeout_minutes: f64,
-    /// Accepted, and not used
+    /// Ignored; accepted because the original launcher has it
     #[arg(long, value_name = "PATH")]
     pub output_dir: Option<String>,
-    /// Accepted, and not used
+    /// Ignored; accepted because the original launcher has it
     #[arg(long, value_name = "DATA")]
     pub output_data: Option<String>,
 
@@ -97,7 +98,7 @@ pub struct Arena {
     pub format: Format,
 }
 
-const EXTENSIONS_HEADING: &str = "Beyond the original";
+const EXTENSIONS_HEADING: &str = "Flags that the original launcher lacks";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum ArenaJobKind {

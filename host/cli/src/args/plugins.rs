@@ -34,17 +34,18 @@ impl fmt::Display for PluginFlag {
 /// Returns the `--launcher` flag, which only commands that start jobs add.
 pub(super) fn launcher_flag() -> Arg {
     repeatable(LAUNCHER, "LAUNCHER")
-        .help("Such as torchrun, docker or a .wasm file; several are applied in order")
+        .help("Start the command through torchrun, docker or another launcher; several apply in order")
         .help_heading("Job")
 }
 
 impl Args for PluginFlags {
     fn augment_args(command: Command) -> Command {
         command.args([
-            repeatable(PLUGIN, "PLUGIN").help("A policy: a .wasm file, or a built-in's name"),
+            repeatable(PLUGIN, "PLUGIN")
+                .help("Use this policy: a .wasm file, or the name of a built-in one"),
             repeatable(SET, "KEY=VALUE")
                 .value_parser(parse_setting)
-                .help("A setting for the plugin that is named before it"),
+                .help("Give a setting to the plugin that is named before this flag"),
         ])
     }
 

@@ -36,7 +36,7 @@ impl RentFlags {
 
 #[derive(Args)]
 pub struct Offers {
-    /// Only offers that suit this job of the project
+    /// List only the offers that suit this job of the project
     #[arg(long, value_name = "NAME")]
     pub job: Option<String>,
     /// The minimum number of GPUs
@@ -54,7 +54,7 @@ pub struct Offers {
     /// The minimum main memory
     #[arg(long, value_name = "GB")]
     pub memory: Option<Memory>,
-    /// How many to list, cheapest first [default: 20; all with --json]
+    /// How many offers to list [default: 20, or all with --json]
     #[arg(short = 'n', long, value_name = "N")]
     pub limit: Option<usize>,
     #[command(flatten)]
@@ -68,13 +68,13 @@ pub struct Doctor {
     /// Rent this cloud's cheapest GPU machine for a few minutes, and check its whole lifecycle
     #[arg(long, value_name = "CLOUD")]
     pub rent: Option<String>,
-    /// Rent it without asking
+    /// Rent the machine without asking
     #[arg(short, long, requires = "rent")]
     pub yes: bool,
-    /// Where to write the recording [default: doctor-CLOUD.recording.json]
+    /// Where to write the recording of the provider's replies [default: doctor-CLOUD.recording.json]
     #[arg(long, value_name = "FILE", requires = "rent")]
     pub record: Option<PathBuf>,
-    /// Replace that file even if it is not a recording
+    /// Replace the recording's file even if it is not an earlier recording
     #[arg(long, requires = "rent")]
     pub force: bool,
     #[command(flatten)]
@@ -94,13 +94,13 @@ pub struct Rentals {
 
 #[derive(Args)]
 pub struct Down {
-    /// Also destroy what any other project of yours has rented, found by its label alone
+    /// Also destroy the machines of all your other projects, which are found by their labels
     #[arg(long)]
     pub all: bool,
     /// Search this cloud too
     #[arg(long = "cloud", value_name = "NAME", requires = "all")]
     pub clouds: Vec<String>,
-    /// Whose machines: the word after `schedhost-` in their labels [default: yours]
+    /// The owner id, which follows `schedhost-` in the labels of the machines [default: yours]
     #[arg(long, value_name = "ID", requires = "all")]
     pub owner: Option<LabelPrefix>,
     /// Ask no questions

@@ -8,7 +8,7 @@ use super::Format;
 
 #[derive(Args)]
 pub struct Replay {
-    /// A row for each job: submit_time, model_name, batch_size, iterations, gpu_requests, priority
+    /// A CSV file with a row for each job: submit_time, model_name, batch_size, iterations, gpu_requests, priority
     #[arg(value_name = "TRACE.csv")]
     pub trace: PathBuf,
     /// Where to write the throughputs [default: results/TRACE_results.csv]
@@ -20,7 +20,7 @@ pub struct Replay {
     /// The image for every job, whatever the trace says
     #[arg(long)]
     pub image: Option<String>,
-    /// Give every container a folder of its machine
+    /// Mount a folder of the machine in every container
     #[arg(long = "mount", value_name = "SOURCE:TARGET[:ro]")]
     pub mounts: Vec<String>,
     /// A TGS checkout on the machines: it becomes /cluster, and its CUDA library is mounted

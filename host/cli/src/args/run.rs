@@ -12,7 +12,7 @@ use super::{
 };
 
 const PLUGIN_HELP: &str =
-    "A policy, a launcher or a cloud to rent on: a .wasm file, or a built-in's name";
+    "Use this policy, launcher or cloud adapter: a .wasm file, or the name of a built-in one";
 
 #[derive(Args)]
 #[command(arg = plugins::launcher_flag(), mut_arg(plugins::PLUGIN, |flag| flag.help(PLUGIN_HELP)))]
@@ -23,7 +23,7 @@ pub struct Run {
     /// Words that were meant to come after `--`.
     #[arg(hide = true)]
     pub stray: Vec<String>,
-    /// Run this instead of the project's jobs
+    /// Run this command instead of the project's jobs
     #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["script", "jobs"])]
     pub command: Vec<String>,
     /// Run this job module by local SGD, instead of the project's jobs
@@ -37,10 +37,10 @@ pub struct Run {
     /// Run the workers on this machine, however few cores or GPUs it has
     #[arg(long, conflicts_with_all = ["on", "cloud", "compose"])]
     pub mock: bool,
-    /// Show what would be sent and the commands, and contact no machine
+    /// Show the files that would be sent and the commands that would run; contact no machine
     #[arg(long)]
     pub dry_run: bool,
-    /// Ask no questions, and agree to what is to be rented
+    /// Ask no questions, and agree to the cost of any rented machines
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]

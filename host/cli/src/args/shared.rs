@@ -13,10 +13,10 @@ pub struct Format {
 
 #[derive(Args)]
 pub struct JobSelector {
-    /// Ids or names. A name selects its jobs of the latest submission, and any that have not ended
+    /// Job ids or names. A name selects its latest submission, and any of its jobs that have not ended
     #[arg(value_name = "JOB")]
     pub names: Vec<String>,
-    /// Only jobs with this tag; with several, all must match
+    /// Select only jobs that have this tag; with several, a job must have all
     #[arg(long = "tag", value_name = "TAG")]
     pub tags: Vec<String>,
     /// Also match the jobs of other projects that share the state folder
@@ -36,7 +36,7 @@ pub struct WatchOptions {
     /// Print events as they happen, then a Gantt chart and a summary
     #[arg(long)]
     pub trace: bool,
-    /// Write an HTML report, also if the run fails
+    /// Write an HTML report, even if the run fails
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
     /// Overwrite the --report file even if it is not a schedhost report

@@ -13,7 +13,7 @@ use super::{
 };
 
 const PLUGIN_HELP: &str =
-    "A policy: a .wasm file, or a built-in's name. Repeat it to compare several";
+    "A policy: a .wasm file, or the name of a built-in one. Repeat the flag to compare several";
 
 #[derive(Args)]
 #[command(mut_arg(PLUGIN, |flag| flag.required(true).help(PLUGIN_HELP)))]
@@ -37,22 +37,22 @@ pub struct Simulate {
 #[derive(Args)]
 #[command(next_help_heading = "A trace of jobs")]
 pub struct Trace {
-    /// A row for each job, with its time of submission, duration and GPUs
+    /// A CSV file with a row for each job: its time of submission, duration and GPUs
     #[arg(value_name = "TRACE.csv")]
     pub file: Option<PathBuf>,
-    /// Run it on one flat pool of this many GPUs
+    /// Simulate one pool of this many GPUs, with no boundaries between machines
     #[arg(long, value_name = "N", value_parser = pool, conflicts_with = "machines")]
     pub gpus: Option<Cluster>,
-    /// Run it on machines: 8x4 is eight with four GPUs each, and 8x4,2x8 adds two with eight
+    /// Simulate machines: 8x4 is eight with four GPUs each, and 8x4,2x8 adds two with eight
     #[arg(long, value_name = "COUNTxGPUS")]
     pub machines: Option<Cluster>,
     /// How long a preempted job holds its GPUs before it works again, such as 30s
     #[arg(long, value_name = "TIME", value_parser = delay, default_value = "0")]
     pub preemption_cost: Duration,
-    /// The column that has a field: submit, duration, gpus, name, priority or estimate
+    /// Read a field from this column. The fields are submit, duration, gpus, name, priority or estimate
     #[arg(long = "column", value_name = "FIELD=COLUMN", value_delimiter = ',')]
     pub columns: Vec<Mapping>,
-    /// What submission times that are numbers count: seconds, or a spreadsheet's days
+    /// The unit of numeric submission times: seconds, or days as in a spreadsheet
     #[arg(long, value_name = "UNIT")]
     pub submit_unit: Option<Unit>,
 }
@@ -64,28 +64,28 @@ pub struct Trace {
     conflicts_with_all = ["Trace", "report"]
 )]
 pub struct Market {
-    /// How many spot machines were available in each tick
+    /// A JSON file that says how many spot machines were available in each tick
     #[arg(long, value_name = "TRACE.json")]
     pub availability: Option<PathBuf>,
     /// How long the job must run, such as 48h
     #[arg(long, value_name = "TIME", value_parser = length)]
     pub work: Option<Duration>,
-    /// How long after its start it must have ended; rounded down to whole ticks
+    /// How soon after its submission the job must have ended; rounded down to whole ticks
     #[arg(long, value_name = "TIME", value_parser = length)]
     pub deadline: Option<Duration>,
     /// The paid time that each move to new machines takes, such as 720s
     #[arg(long, value_name = "TIME", value_parser = delay)]
     pub changeover: Option<Duration>,
-    /// For an hour of one spot instance
+    /// The price of an hour of one spot instance
     #[arg(long, value_name = "DOLLARS", value_parser = price, allow_negative_numbers = true)]
     pub spot_price: Option<f64>,
-    /// For an hour of one on-demand instance
+    /// The price of an hour of one on-demand instance
     #[arg(long, value_name = "DOLLARS", value_parser = price, allow_negative_numbers = true)]
     pub on_demand_price: Option<f64>,
     /// The tick of the trace at which the job is submitted [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub start_tick: Option<usize>,
-    /// The size of the job's gang [default: 1]
+    /// The number of machines that the job needs at once [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_INSTANCES)))]
     pub instances: Option<u32>,
 }

@@ -1,4 +1,4 @@
-//! Copies a member's checkpoint between its machine and the host: see docs/checkpoints.md.
+//! Copies a member's checkpoint between its machine and the host: see docs/concepts/checkpoints.md.
 //!
 //! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` of
 //! the `remote` checkpoint and the `evidence` in it. `download` makes a `draft`, which `slot` adds

@@ -1,4 +1,4 @@
-//! Handles the messages that a process sends to the host. See docs/worker-protocol.md.
+//! Handles the messages that a process sends to the host. See docs/contributing/worker-protocol.md.
 
 mod reader;
 

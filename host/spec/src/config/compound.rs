@@ -139,8 +139,9 @@ pub enum Data {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
-    /// A .wasm file, or a built-in's name.
+    /// A `.wasm` file, or the name of a built-in plugin.
     pub plugin: Option<String>,
+    /// The plugin's settings. `schedhost plugin inspect PLUGIN` lists them.
     pub settings: Map<String, Value>,
 }
 

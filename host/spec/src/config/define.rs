@@ -8,10 +8,9 @@ pub struct KeyGroup {
     pub add_flags: fn(clap::Command) -> clap::Command,
 }
 
-/// What the reference page says about one key.
+/// What the reference page says about one key, besides what the JSON Schema has.
 pub struct KeyInfo {
     pub name: &'static str,
-    pub doc_lines: &'static [&'static str],
     /// The default as a config file would spell it, or an empty string if there is none.
     pub default: &'static str,
 }
@@ -106,7 +105,6 @@ macro_rules! job_keys {
             heading: $heading,
             keys: &[$(KeyInfo {
                 name: stringify!($key),
-                doc_lines: &[$($doc),+],
                 default: concat!($($default)?),
             }),+],
             add_flags: <$flags as clap::Args>::augment_args,
@@ -114,7 +112,6 @@ macro_rules! job_keys {
 
         pub const ROLE_ONLY_KEYS: &[KeyInfo] = &[$(KeyInfo {
             name: stringify!($role_key),
-            doc_lines: &[$($role_doc),+],
             default: $role_default,
         }),+];
     };

@@ -1,6 +1,6 @@
 //! The one definition of each job key. [`job_keys`] explains the notation.
 //!
-//! To add a key, add it here, use it in `draft`, and run `cargo xtask keys`.
+//! To add a key, add it here, use it in `draft`, and run `cargo xtask docs`.
 
 use std::{collections::BTreeMap, num::NonZero};
 
@@ -20,36 +20,39 @@ use super::{
 
 job_keys! {
     group GeneralFlags "Job" {
-        /// What each member runs. A list is argv, and a string is run by `sh`.
+        /// The command that each member runs. A list gives the program and its arguments, and a
+        /// string is run by `sh`.
         command: Option<Command> {
             role: Option<Command> => replace,
         }
-        /// A [job module](local-sgd.md#job-modules) to run instead of `command`.
+        /// A [job module](python.md#job-modules) to run instead of `command`.
         script: Option<ProjectPath> {}
-        /// The members of the gang, or a [range](roles.md) such as `{ min = 1, max = 4 }`. They are
-        /// spread over machines, and several share one that has room.
+        /// The number of members, or a [range](../concepts/roles.md) such as `{ min = 1, max = 4
+        /// }`. schedhost spreads them over the machines, and several members share a machine that
+        /// has room.
         nodes: Option<Nodes> {
             default: "1",
             role: Option<Nodes> => replace,
             flag:
-                /// Members of the gang [default: 1; 2 with --script]
+                /// The number of members, which start together [default: 1, or 2 with --script]
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u16>> => replace,
         }
-        /// Tables for members of several kinds. See [roles](roles.md).
+        /// A table for each [kind of member](#roles), in a job that has several kinds.
         roles: IndexMap<String, Role> {}
-        /// What happens when a [member is lost](roles.md#lost-members): `"restart"`, `"replace"` or
-        /// `"continue"`.
+        /// What happens when a [member is lost](../concepts/roles.md#lost-members): `"restart"`,
+        /// `"replace"` or `"continue"`.
         on_loss: Option<LossRule> {
             default: r#""restart""#,
             role: Option<LossRule> => replace,
         }
-        /// The [GPUs](configuration.md#gpus) for each member: a count, a share of one, or `"auto"`.
+        /// The [GPUs](../concepts/resources.md#gpus) for each member: a count, a share of one GPU
+        /// such as `0.5`, or `"auto"`. If you give `gpu` or `vram`, the default is 1.
         gpus: Option<Gpus> {
             default: "0",
             role: Option<Gpus> => replace,
             flag:
-                /// GPUs for each member: a count, a share of one, or `auto` [default: 0]
+                /// GPUs for each member: a count, a share of one GPU, or `auto` [default: 0]
                 #[arg(long, value_name = "N")]
                 Option<Gpus> => replace,
         }
@@ -61,7 +64,7 @@ job_keys! {
                 #[arg(long, value_name = "MODEL")]
                 Option<String> => replace,
         }
-        /// The minimum memory of each GPU.
+        /// The least memory that each GPU must have.
         vram: Option<Memory> {
             role: Option<Memory> => replace,
             flag:
@@ -69,8 +72,9 @@ job_keys! {
                 #[arg(long, value_name = "GB")]
                 Option<Memory> => replace,
         }
-        /// The CPUs that each member claims. A claim decides placement and is not enforced, but an
-        /// explicit `cpus` sets the [thread counts](configuration.md#threads).
+        /// The CPUs that each member claims. The claim decides where the job fits, and is not
+        /// enforced. If you give `cpus`, it also sets the [number of
+        /// threads](../concepts/resources.md#threads).
         cpus: Option<Amount> {
             default: "1",
             role: Option<Amount> => replace,
@@ -88,44 +92,46 @@ job_keys! {
                 #[arg(long, value_name = "GB")]
                 Option<Memory> => replace,
         }
-        /// The machines that the job may use, best first. By default it may use any.
+        /// The names of the machines that the job may use, in order of preference. By default it
+        /// may use any.
         on: Many<String> {
             flag:
                 /// Use only this machine; may be repeated
                 #[arg(long, value_name = "MACHINE")]
                 Vec<String> => replace_list,
         }
-        /// A [launcher](distributed.md) such as [`docker`](containers.md) or
-        /// [`slurm`](delegation.md), `{ plugin = "...", settings = { ... } }`, or a list of them.
-        /// `--launcher` replaces the list.
+        /// The launcher that starts the command, such as [`torchrun`](../concepts/distributed.md),
+        /// [`docker`](../concepts/containers.md) or [`slurm`](../concepts/external-schedulers.md).
+        /// Write its name, or `{ plugin = "...", settings = { ... } }`, or a list of these to apply
+        /// in order. Its flag is `--launcher`.
         launcher: LauncherList {}
-        /// A table that is given to every plugin, such as a container's `image` or a [sharing
-        /// `class`](tgs.md#classes).
+        /// Values that schedhost passes to every plugin, such as a container's `image` or a [GPU
+        /// sharing `class`](gpu-sharing.md#classes).
         params: Map<String, Value> {
             flag:
-                /// An entry of its `params`, which every plugin is given
+                /// Set an entry of the job's `params`, which every plugin receives
                 #[arg(long = "param", value_name = "KEY=VALUE", value_parser = parse_setting)]
                 Vec<(String, Value)> => insert_entries,
         }
         /// Environment variables for the job's processes.
         env: BTreeMap<Variable, Text> {
             flag:
-                /// Set a variable
+                /// Set an environment variable
                 #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_assignment)]
                 Vec<(Variable, Text)> => insert_entries,
         }
-        /// The names of [secret](configuration.md#secrets) variables, which are passed on and never
-        /// stored.
+        /// The names of environment variables that hold [secrets](../concepts/secrets.md).
+        /// schedhost passes their values to the job, and never stores them.
         secrets: Many<Variable> {
             flag:
-                /// Pass on this variable without storing it
+                /// Pass this environment variable to the job, and never store its value
                 #[arg(long = "secret", value_name = "NAME")]
                 Vec<Variable> => append,
         }
-        /// Tags to select the job by.
+        /// Labels by which commands can [select the job](command-line.md#selecting-jobs).
         tags: Many<String> {
             flag:
-                /// A tag to select it by
+                /// Add a tag by which commands can select the job
                 #[arg(long = "tag", value_name = "TAG")]
                 Vec<String> => append,
         }
@@ -133,50 +139,52 @@ job_keys! {
         priority: Option<i32> {
             default: "0",
             flag:
-                /// Higher starts sooner [default: 0]
+                /// A job with a higher priority starts sooner [default: 0]
                 #[arg(long, value_name = "N", allow_negative_numbers = true)]
                 Option<i32> => replace,
         }
-        /// The further attempts after a failure, a timeout or a lost machine. Each starts from a
-        /// fresh copy.
+        /// How many more attempts the job gets after a failure, a timeout or a lost machine. Each
+        /// attempt starts from a fresh copy of the project.
         retries: Option<u32> {
             default: "0",
             flag:
-                /// How often to try again after a failure [default: 0]
+                /// How many times to try again after a failure [default: 0]
                 #[arg(long, value_name = "N")]
                 Option<u32> => replace,
         }
-        /// The job fails if it is still queued this long after its dependencies succeeded.
+        /// The longest that the job may wait in the queue before it fails. The time counts from
+        /// when its `after` jobs have succeeded.
         max_wait: Option<Period> {
             flag:
-                /// Fail if it has not started by then, such as 30m
+                /// Fail the job if it waits in the queue for this long, such as 30m
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// An attempt is stopped this long after its processes started. Set-up does not count.
+        /// The longest that an attempt may run before it is stopped. The time counts from the start
+        /// of its processes, so setup does not count.
         max_run: Option<Period> {
             flag:
                 /// Stop an attempt that has run for this long, such as 12h
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// How long the job needs to run. [Policies](policies.md) plan by it, and nothing enforces
-        /// it.
+        /// How long you expect the job to run. [Policies](placement-policies.md) use it to plan,
+        /// and nothing enforces it.
         estimate: Option<Period> {
             flag:
-                /// How long it needs to run, for policies that plan ahead, such as 2h
+                /// How long you expect the job to run, for policies that plan ahead, such as 2h
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// How long after its submission the job should have ended. Only the [`deadline`
-        /// policy](acquisition.md) acts on it.
+        /// How soon after its submission the job should have ended. Only the [`deadline`
+        /// policy](acquisition-policies.md#deadline) acts on it.
         deadline: Option<Period> {
             flag:
-                /// When it should have ended, from now, for the `deadline` policy
+                /// How soon from now the job should have ended, for the `deadline` policy
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// The time between a stop signal and `KILL`.
+        /// How long the job's processes have to exit after a stop signal, before they are killed.
         grace: Option<Period> {
             default: r#""10s""#,
             flag:
@@ -184,9 +192,9 @@ job_keys! {
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// The jobs that must succeed first: names in this run, or ids or names on record. If one
-        /// does not, this job is cancelled. It [starts with their
-        /// outputs](files.md#passing-files-to-later-jobs).
+        /// The jobs that must succeed before this one starts: names from the same `run`, or the ids
+        /// or names of earlier jobs. If one of them does not succeed, this job is cancelled. The
+        /// job [starts with their outputs](../concepts/files.md#passing-files-to-later-jobs).
         after: Many<String> {
             flag:
                 /// Start only once this job has succeeded
@@ -197,99 +205,104 @@ job_keys! {
         manual: bool {
             default: "false",
         }
-        /// The values of a [sweep](configuration.md#sweeps), which makes one job for each
-        /// combination.
+        /// A list of values for each parameter of a [sweep](../guides/sweeps.md). schedhost makes
+        /// one job for each combination.
         matrix: Matrix {}
-        /// How many jobs of the sweep run at once.
+        /// The most jobs of the sweep that run at one time.
         max_parallel: Option<NonZero<u32>> {}
-        /// The job's [data sets](files.md), by the path at which it finds them.
+        /// The job's [data sets](../concepts/files.md#data-sets). Each key is the path at which the
+        /// job finds the data, and each value is a table with `path`, `fetch` or `on_machine`.
         data: BTreeMap<ProjectPath, Data> {}
-        /// The paths to [download](files.md). By default all that the job wrote is downloaded, and
-        /// with `[]` nothing is.
+        /// The files and folders to [download](../concepts/files.md#outputs) when the job ends. By
+        /// default schedhost downloads all that the job wrote. With `[]` it downloads nothing.
         outputs: Option<Many<ProjectPath>> {
             flag:
-                /// Download this file or folder
+                /// Download this file or folder when the job ends, instead of all that the job wrote
                 #[arg(long = "output", value_name = "PATH")]
                 Vec<ProjectPath> => append_to_optional,
         }
-        /// The [most that is downloaded](limits.md#what-a-machine-sends) of each log.
+        /// The most that schedhost [downloads](limits.md#what-a-machine-sends) of each log.
         max_log: Option<Memory> {
             default: r#""4 GiB""#,
         }
-        /// The most that is downloaded of a member's outputs, a checkpoint or initial weights.
+        /// The most that schedhost downloads of one member's outputs, one checkpoint, or the
+        /// initial weights.
         max_download: Option<Memory> {
             default: r#""1 TiB""#,
         }
-        /// The file or folder that is [downloaded as it changes](checkpoints.md), and restored when
-        /// the job starts again.
+        /// The file or folder in which the job saves its [checkpoint](../concepts/checkpoints.md).
+        /// schedhost downloads it as it changes, and restores it when the job starts again.
         checkpoint: Option<ProjectPath> {
             flag:
                 /// Download this file or folder as it changes, and restore it when the job starts again
                 #[arg(long, value_name = "PATH")]
                 Option<ProjectPath> => replace,
         }
-        /// The time between checks for a changed checkpoint.
+        /// How often schedhost checks whether the checkpoint has changed.
         checkpoint_every: Option<Period> {
             default: r#""10s""#,
         }
-        /// Arguments that are added to the command once a checkpoint has been restored.
+        /// Arguments that schedhost adds to the command when it has restored a checkpoint.
         resume_args: Many<Text> {
             role: Option<Many<Text>> => replace_whole,
         }
-        /// The values to [read from the log](metrics.md), such as `["accuracy:PERCENTAGE",
-        /// "loss"]`.
+        /// The [metrics](../concepts/metrics.md) to read from the job's log, such as
+        /// `["accuracy:PERCENTAGE", "loss"]`.
         metrics: Many<Metric> {
             flag:
-                /// Read this metric from its log, such as loss or accuracy:PERCENTAGE
+                /// Read this metric from the job's log, such as loss or accuracy:PERCENTAGE
                 #[arg(long = "metric", value_name = "NAME[:FORMAT]")]
                 Vec<Metric> => append,
         }
-        /// The ports of the first member to forward to this machine's loopback: `6006`, or
-        /// `"16006:6006"`. If the local port is taken, a free one is used, which the run and `show`
-        /// name.
+        /// Ports of the first member to forward to `localhost` on this computer. Write `6006`, or
+        /// `"16006:6006"` to choose the local port. If the local port is taken, schedhost uses a
+        /// free one, and `run` and `show` say which.
         ports: Many<PortForward> {
             flag:
-                /// Forward a port of the first member to this machine
+                /// Forward a port of the first member to this computer
                 #[arg(long = "port", value_name = "[LOCAL:]PORT")]
                 Vec<PortForward> => append,
         }
-        /// A command that activates an existing [environment](environments.md). Nothing is then
-        /// installed.
+        /// A shell command that activates an existing [environment](../concepts/environments.md).
+        /// schedhost then installs no packages.
         activate: Option<String> {
             flag:
                 /// Use the environment that this command activates, and install nothing
                 #[arg(long, value_name = "COMMAND", conflicts_with = "environment")]
                 Option<String> => replace,
         }
-        /// The package list to install, or `"none"`. By default the project's own is
-        /// [detected](environments.md).
+        /// The file that lists the packages to install, or `"none"`. By default schedhost [finds
+        /// the project's list](../concepts/environments.md).
         environment: Option<ProjectPath> {
             flag:
-                /// The package list to install, or `none`
+                /// The file that lists the packages to install, or `none`
                 #[arg(long, value_name = "FILE")]
                 Option<ProjectPath> => replace,
         }
-        /// A command to run [once on each machine](environments.md#setup), before the job.
+        /// A command that runs [once on each machine](../concepts/environments.md#setup), before
+        /// the job.
         setup: Option<Command> {
             flag:
                 /// A shell command to run once on each machine, before the job
                 #[arg(long, value_name = "COMMAND", value_parser = NonEmptyStringValueParser::new())]
                 Option<String> => replace_with_shell,
         }
-        /// The project's paths that `setup` depends on. By default it depends on the whole project.
+        /// The paths that `setup` depends on. `setup` runs again when one of them changes. By
+        /// default it depends on the whole project.
         setup_inputs: Many<ProjectPath> {}
     }
 
     group LocalSgdFlags "Local SGD" {
-        /// The number of rounds, which makes the job a [local-SGD job](local-sgd.md). A job module
-        /// has 10 by default.
+        /// The number of rounds. Giving it makes the job a [local-SGD
+        /// job](../concepts/local-sgd.md). A job module has 10 rounds by default.
         rounds: Option<NonZero<u32>> {
             flag:
                 /// Rounds of local SGD [default with --script: 10]
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u32>> => replace,
         }
-        /// The steps in each round. With `round_time` there is no default limit.
+        /// The steps that each worker takes in a round. If you give `round_time`, the default is no
+        /// limit.
         local_steps: Option<NonZero<u64>> {
             default: "100",
             flag:
@@ -297,38 +310,38 @@ job_keys! {
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u64>> => replace,
         }
-        /// Each worker takes as many steps as it can in this time.
+        /// The length of a round. Each worker takes as many steps as it can in this time.
         round_time: Option<Period> {
             flag:
                 /// Give each worker as many steps as it can do in this time
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// How few workers the job may start with. By default it needs all of them.
+        /// The fewest workers with which the job may start. By default it waits for all of them.
         min_nodes: Option<NonZero<u16>> {
             flag:
                 /// Start with this many workers, and add the rest as there is room [default: all]
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u16>> => replace,
         }
-        /// Once this many workers have delivered, [the rest](local-sgd.md#unequal-machines) have
-        /// only `round_grace`.
+        /// Once this many workers have sent their weights, the round waits only `round_grace` for
+        /// [the others](../concepts/local-sgd.md#unequal-machines).
         quorum: Option<NonZero<u16>> {
             flag:
-                /// Once this many workers have delivered, wait only --round-grace for the rest
+                /// Once this many workers have sent their weights, wait only --round-grace for the rest
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u16>> => replace,
         }
-        /// The wait after the quorum. The default is a quarter of the time that the quorum took,
-        /// and at least a second.
+        /// How long a round waits for the other workers once it has a quorum. The default is a
+        /// quarter of the time that the quorum took, and at least a second.
         round_grace: Option<Period> {
             flag:
-                /// The wait after the quorum [default: a quarter of the time that it took, and at least 1s]
+                /// How long to wait after the quorum [default: a quarter of the time that the quorum took, and at least 1s]
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
-        /// How a round's mean [becomes the next model](local-sgd.md#the-outer-step): `"mean"` or
-        /// `"nesterov"`.
+        /// How the mean of a round [becomes the next
+        /// model](../concepts/local-sgd.md#the-outer-step): `"mean"` or `"nesterov"`.
         outer: Option<Outer> {
             default: r#""mean""#,
             flag:
@@ -336,24 +349,25 @@ job_keys! {
                 #[arg(long, value_name = "RULE")]
                 Option<Outer> => replace,
         }
-        /// The rate of the Nesterov step.
+        /// The learning rate of the Nesterov outer step.
         outer_lr: Option<Amount> {
             default: "0.7",
             flag:
-                /// The rate of the Nesterov step [default: 0.7]
+                /// The learning rate of the Nesterov outer step [default: 0.7]
                 #[arg(long, value_name = "RATE")]
                 Option<Amount> => replace,
         }
-        /// The momentum of the Nesterov step.
+        /// The momentum of the Nesterov outer step.
         outer_momentum: Option<Amount> {
             default: "0.9",
             flag:
-                /// Its momentum [default: 0.9]
+                /// The momentum of the Nesterov outer step [default: 0.9]
                 #[arg(long, value_name = "SHARE")]
                 Option<Amount> => replace,
         }
-        /// The type in which each round's changes are [sent](local-sgd.md#slow-links): `"bf16"` or
-        /// `"int8"`.
+        /// With `"bf16"` or `"int8"`, each round [sends the change in the
+        /// weights](../concepts/local-sgd.md#slow-links) in that type, instead of the weights
+        /// themselves.
         compress: Option<Compress> {
             default: r#""none""#,
             flag:
@@ -386,31 +400,34 @@ job_keys! {
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u32>> => replace,
         }
-        /// Whether the saved model holds the [frozen tensors](local-sgd.md#frozen-tensors). By
-        /// default it does up to 256 MiB.
+        /// Whether the saved model includes the [frozen
+        /// tensors](../concepts/local-sgd.md#frozen-tensors). By default it does if they take at
+        /// most 256 MiB.
         save_frozen: Option<bool> {}
     }
 
     group RentalFlags "Renting" {
-        /// The clouds on which the job may [rent](renting.md).
+        /// The clouds on which the job may [rent machines](../concepts/renting.md). Without this
+        /// key, nothing is rented.
         cloud: Many<String> {
             role: Option<Many<String>> => replace_whole,
             flag:
-                /// Rent here: vast, gce, compose or one of the project's [clouds]; may be repeated
+                /// Rent on this cloud: vast, gce, compose or one that the config names; may be repeated
                 #[arg(long, value_name = "NAME")]
                 Vec<String> => replace_list,
         }
-        /// Whether to take machines that the provider may take back, where they are cheaper.
+        /// Whether to rent spot machines where they are cheaper. The provider may take a spot
+        /// machine back at any time.
         spot: Option<bool> {
             default: "false",
             role: Option<bool> => replace,
             flag:
-                /// Take machines that the provider may take back, if they are cheaper
+                /// Rent spot machines if they are cheaper; the provider may take them back
                 #[arg(long, value_name = "BOOL")]
                 #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
                 Option<bool> => replace,
         }
-        /// The most to pay for an hour of one machine, in dollars, with its disk.
+        /// The most to pay for an hour of one machine, including its disk.
         max_price: Option<Dollars> {
             role: Option<Dollars> => replace,
             flag:
@@ -418,33 +435,34 @@ job_keys! {
                 #[arg(long, value_name = "DOLLARS")]
                 Option<Dollars> => replace,
         }
-        /// The disk to rent with each machine.
+        /// The size of the disk to rent with each machine. The default is the cloud adapter's.
         disk: Option<Memory> {
             role: Option<Memory> => replace,
             flag:
-                /// The disk to rent with each machine
+                /// The size of the disk to rent with each machine
                 #[arg(long, value_name = "GB")]
                 Option<Memory> => replace,
         }
-        /// The image that rented machines start from. In a job that rents nothing, it goes to each
-        /// launcher that has an `image` setting, such as [`docker`](containers.md).
+        /// The image that rented machines start from. The default is the cloud adapter's. If the
+        /// job rents nothing, each launcher that has an `image` setting gets it, such as
+        /// [`docker`](../concepts/containers.md).
         image: Option<String> {
             role: Option<String> => replace,
             flag:
-                /// The image that rented machines start from; without a cloud, that of `--launcher docker`
+                /// The image that rented machines start from; without a cloud, the image for `--launcher docker`
                 #[arg(long, visible_alias = "docker-image")]
                 Option<String> => replace,
         }
-        /// The minimum CUDA version that a rented machine's driver must run.
+        /// The lowest CUDA version that a rented machine's driver must support.
         cuda: Option<Amount> {
             role: Option<Amount> => replace,
             flag:
-                /// The minimum CUDA version that a machine's driver must run, such as 12.4
+                /// The minimum CUDA version that a machine's driver must support, such as 12.4
                 #[arg(long, value_name = "VERSION")]
                 Option<Amount> => replace,
         }
-        /// The size from which the [traffic](renting.md#traffic) of rounds, checkpoints and outputs
-        /// is estimated.
+        /// The size of the model. schedhost uses it to estimate the
+        /// [traffic](../concepts/renting.md#traffic) of rounds, checkpoints and outputs.
         model_size: Option<Memory> {
             default: r#""250 MB""#,
             flag:
@@ -455,12 +473,14 @@ job_keys! {
     }
 
     role_only {
-        /// Whether the job ends when this role, and every other role that leads, has ended.
+        /// Whether this is a leading role. The job ends when all its leading roles have ended.
         leads: Option<bool> { default: "false", }
-        /// Whether the role is sent the job's [checkpoint](checkpoints.md#several-members) as it
-        /// changes. Such a role does not inherit `resume_args`.
+        /// Whether the role's members receive the job's
+        /// [checkpoint](../concepts/checkpoints.md#roles-that-follow-the-checkpoint) each time that it changes. Such
+        /// a role does not inherit `resume_args`.
         follows_checkpoint: bool { default: "false", }
-        /// How long a follower has to end by itself, once it has the last checkpoint.
+        /// How long a role with `follows_checkpoint` has to end by itself, once it has received the
+        /// last checkpoint.
         linger: Option<Period> { default: r#""2m""#, }
     }
 }

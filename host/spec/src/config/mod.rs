@@ -12,9 +12,8 @@ pub mod values;
 pub use compound::{
     Command, Data, Launcher, LauncherList, Many, Matrix, MatrixValue, Nodes, Policy,
 };
-pub(crate) use define::KeyInfo;
-pub use keys::{GeneralFlags, Job, LocalSgdFlags, RentalFlags, Role};
-pub(crate) use keys::{KEY_GROUPS, ROLE_ONLY_KEYS};
+pub use define::KeyGroup;
+pub use keys::{GeneralFlags, Job, KEY_GROUPS, LocalSgdFlags, ROLE_ONLY_KEYS, RentalFlags, Role};
 pub use renting::{Budget, Cloud};
 pub use source::{ConfigError, Source, suggestion};
 pub use tables::{Config, FILE, Machine};

@@ -1,13 +1,8 @@
 //! Tests what is generated from the definitions of the keys.
 
-use std::{fs, path::Path};
-
 use clap::Parser;
 use itertools::Itertools;
-use schedhost_spec::{
-    config::{GeneralFlags, Job, RentalFlags},
-    reference::generated_files,
-};
+use schedhost_spec::config::{GeneralFlags, Job, RentalFlags};
 use serde_json::json;
 
 const EVERY_KEY: &str = r#"
@@ -137,13 +132,4 @@ fn flags_override_the_job_and_a_role_overrides_both() {
     assert_eq!(merged, job(&format!("cpus = 2\n{rest}")));
     let role = toml::from_str("cpus = 3").unwrap();
     assert_eq!(merged.with_role(&role), job(&format!("cpus = 3\n{rest}")));
-}
-
-#[test]
-fn the_schema_and_the_reference_page_are_current() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    for (path, contents) in generated_files() {
-        let committed = fs::read_to_string(root.join(path)).unwrap_or_default();
-        assert!(committed == contents, "{path} is stale; run `cargo xtask keys`");
-    }
 }

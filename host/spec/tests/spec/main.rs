@@ -4,3 +4,4 @@
 
 mod drafting;
 mod keys;
+mod reference;

@@ -1,7 +1,7 @@
 //! The records that a state folder has one of, such as its list of machines.
 //!
-//! The fields of machines and clouds are config keys, which `docs/configuration.md` and
-//! `docs/renting.md` explain.
+//! The fields of machines and clouds are config keys, which `docs/reference/configuration.md` and
+//! `docs/concepts/renting.md` explain.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 

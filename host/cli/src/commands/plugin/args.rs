@@ -13,23 +13,24 @@ use crate::args::Format;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write a working plugin in Rust, with a test
+    /// Create a working plugin in Rust, with a test
     New {
-        /// The plugin's name, and the new folder's
+        /// The name of the plugin and of its new folder
         #[arg(value_name = "NAME")]
         folder: PathBuf,
-        /// What it decides or does
+        /// The kind of plugin
         #[arg(long, value_parser = kind())]
         kind: PluginKind,
     },
     /// Build a Rust plugin, and print its file's name
     Build {
+        /// The plugin's folder
         #[arg(default_value = ".")]
         dir: PathBuf,
-        /// If Rust has no wasm target here, fetch conda-forge's into the cache without asking
+        /// If Rust has no wasm target here, download a Rust from conda-forge without asking
         #[arg(short, long)]
         yes: bool,
-        /// Replace the file even if it is not a plugin
+        /// Replace the .wasm file even if it is not a plugin
         #[arg(long)]
         force: bool,
     },

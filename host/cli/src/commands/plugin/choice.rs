@@ -7,9 +7,9 @@ use serde_json::Value;
 /// A plugin with its settings.
 #[derive(Args)]
 pub struct Choice {
-    /// A .wasm file, or a built-in's name
+    /// A .wasm file, or the name of a built-in plugin
     pub plugin: String,
-    /// A setting for it
+    /// Give the plugin a setting
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
     pub settings: Vec<(String, Value)>,
 }

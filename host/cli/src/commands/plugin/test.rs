@@ -31,7 +31,7 @@ pub struct Test {
     /// An entry of every job's `params`, for a policy or a launcher
     #[arg(long = "param", alias = "params", value_name = "KEY=VALUE", value_parser = parse_setting)]
     params: Vec<(String, Value)>,
-    /// What every job's command begins with [default: python train.py]
+    /// The words that every test job's command begins with [default: python train.py]
     #[arg(long, value_name = "WORDS")]
     command: Option<String>,
     /// The seed for the random cases

@@ -1,6 +1,6 @@
 //! Runs the scheduler, the provisioner and the store in a simulated world that injects random
 //! faults and keeps its own account of what really happened. One seed always produces the same
-//! history: see docs/faults.md.
+//! history: see docs/contributing/faults.md.
 //!
 //! `host`, `member_runners`, `external_runner`, `links` and `plugins` model the runtime, so their
 //! state is lost in a crash. `disk`, `machines`, `provider`, `external_scheduler` and `user` model

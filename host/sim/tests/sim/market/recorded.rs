@@ -75,7 +75,7 @@ fn uniform_progress_is_the_published_rule() {
     reproduces("uniform_progress", "uniform-progress");
 }
 
-/// With `--nocapture`, this prints the figures in `docs/acquisition.md`.
+/// With `--nocapture`, this prints the figures in `docs/reference/performance.md`.
 #[test]
 fn the_default_rule_closes_three_tenths_of_the_gap_to_the_optimum() {
     let mut uniform = Vec::new();

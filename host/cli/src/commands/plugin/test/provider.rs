@@ -37,21 +37,21 @@ const MADE_UP_KEY: (&str, &str) = ("SCHEDHOST_MADE_UP_KEY", "a-key-that-schedhos
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "For a cloud adapter")]
 pub struct Provision {
-    /// Play this recording [default: FILE.recording.json beside FILE.wasm, or a built-in's own]
+    /// Replay this recording [default: FILE.recording.json beside FILE.wasm, or a built-in adapter's own]
     #[arg(long, value_name = "FILE", conflicts_with = "provider")]
     recording: Option<PathBuf>,
     #[command(flatten)]
     provider: Reach,
-    /// Write a recording of what the provider says, without its secrets
+    /// Write a recording of the provider's replies, without secrets
     #[arg(long, value_name = "FILE", requires = "provider")]
     record: Option<PathBuf>,
-    /// Replace that file even if it is not a recording
+    /// Replace the recording's file even if it is not an earlier recording
     #[arg(long, requires = "record")]
     force: bool,
-    /// The variable that holds the provider's key
+    /// The environment variable that holds the provider's key
     #[arg(long, value_name = "NAME", requires = "provider", conflicts_with = "key_file")]
     key_env: Option<String>,
-    /// The file that holds it
+    /// The file that holds the provider's key
     #[arg(long, value_name = "FILE", requires = "provider")]
     key_file: Option<PathBuf>,
     /// A further origin, or exec:PROGRAM, that an adapter which is not built in may use
@@ -65,7 +65,7 @@ pub struct Provision {
 #[derive(Args, Default, PartialEq)]
 #[group(id = "provider")]
 struct Reach {
-    /// Make two machines at this server, which must be on loopback unless --live is given
+    /// Create two machines at this server, which must be on loopback unless --live is given
     #[arg(long, value_name = "URL")]
     endpoint: Option<String>,
     /// Use the real provider, or run the adapter's programs. This may cost money
