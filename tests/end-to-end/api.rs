@@ -19,7 +19,7 @@ use schedhost_api::{
 };
 use schedhost_core::JobId;
 use schedhost_daemon::Address;
-use schedhost_snapshot::IgnoreRules;
+use schedhost_snapshot::{IgnoreRules, Reserved};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -34,7 +34,10 @@ pub async fn connect(world: &World) -> Client {
 /// Uploads the project, and returns the request for one job with these keys.
 pub async fn submission(world: &World, client: &mut Client, keys: Value) -> SubmitJobs {
     let project = world.project();
-    let rules = IgnoreRules { exclude: [".schedhost".into()].into(), ..IgnoreRules::default() };
+    let rules = IgnoreRules {
+        exclude: vec![(".schedhost".into(), Reserved::StateFolder)],
+        ..IgnoreRules::default()
+    };
     let last_capture =
         client.last_capture(&LastCapture { project: project.clone() }).await.unwrap();
     let mut upload = Vec::new();

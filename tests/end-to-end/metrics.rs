@@ -60,7 +60,7 @@ fn a_metric_that_only_a_later_rank_prints_keeps_up() {
 #[test]
 fn a_metric_that_the_log_never_gave_is_named() {
     let run = World::new().sh(&["--metric", "f1", "--metric", "loss"], "echo f1=0.5 Loss=1");
-    run.exits(0).says(&["no value for loss:"]);
+    run.exits(0).says(&["no value for loss:", "that exact name"]);
 }
 
 #[test]
@@ -84,6 +84,7 @@ fn a_value_is_right_or_absent_with_the_ambiguity_named() {
     flags.push("--json");
     let run = world.sh(&flags, "cat log.txt").exits(0);
     let run = run.says(&["loss is ambiguous: the log has `train loss` and `val loss`"]);
+    assert!(!run.stderr.contains("no value for"), "{}", run.stderr);
     let expected =
         json!({ "accuracy": 0.935, "tokens": 1.2e6, "seen": 1.2e6, "error": 0.532, "val f1": 0.8 });
     assert_eq!(run.job()["metrics"], expected);

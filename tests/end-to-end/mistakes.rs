@@ -146,7 +146,11 @@ fn an_unreachable_host_is_named() {
     let world = World::new();
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     world.configure(&format!("[machines.lab]\nssh = 'me@127.0.0.1:{port}'"));
-    world.sh(&[], "true").exits(1).says(&["lab is out of reach", "refused"]);
+    world.sh(&[], "true").exits(1).says(&[
+        "needs 1 CPU, which",
+        "lab is unreachable: me@",
+        "refused",
+    ]);
     world.assert_nothing_left();
 }
 
@@ -155,11 +159,10 @@ fn a_job_that_no_machine_could_hold_fails_at_once() {
     let world = World::new();
     world.add_local("cpus = 2\ngpus = 0");
     world.sh(&["--gpus", "8"], "true").exits(2).says(&[
-        "no machine could ever hold",
-        "8 GPU",
-        "here has 2 CPU",
+        "the job needs 1 CPU and 8 GPUs, which the machines cannot provide",
+        "here has 2 CPUs",
     ]);
-    world.sh(&["--nodes", "3", "--detach"], "true").exits(2).says(&["3 x (1 CPU)"]);
+    world.sh(&["--nodes", "3", "--detach"], "true").exits(2).says(&["3 members, each with 1 CPU"]);
     world.assert_nothing_left();
 }
 
@@ -170,6 +173,17 @@ fn a_folder_whose_name_is_not_text_is_named() {
     fs::create_dir(&folder).unwrap();
     let run = Running::start(world.command(&["run", "--", "true"]).current_dir(folder));
     run.finish().exits(2).says(&["project/caf\u{fffd} is not UTF-8", "rename"]);
+}
+
+#[test]
+fn a_store_with_damaged_settings_is_not_blamed_on_an_old_version() {
+    let world = World::new();
+    world.sh(&[], "true").exits(0);
+    for name in ["conf", "db"] {
+        fs::write(world.project().join(".schedhost/db").join(name), [0xff; 4096]).unwrap();
+    }
+    let run = world.run(&["ps", "--all"]).exits(2).says(&["is damaged", "moving it aside"]);
+    assert!(!run.stderr.contains("sled"), "{}", run.stderr);
 }
 
 #[test]

@@ -41,6 +41,16 @@ fn a_file_that_was_not_asked_for_is_where_show_says() {
 }
 
 #[test]
+fn unlisted_outputs_are_named_in_the_summary_if_there_is_one() {
+    let world = World::new();
+    let run = world.sh(&[], "echo loss=1 | tee log").exits(0).says(&["The files that job 1"]);
+    assert_eq!(run.stdout, "loss=1\n");
+    let run = world.sh(&["--metric", "loss"], "echo loss=1 | tee log").exits(0);
+    assert!(run.stdout.contains("\n  outputs "), "{}", run.stdout);
+    assert!(!run.stderr.contains("The files that"), "{}", run.stderr);
+}
+
+#[test]
 fn an_output_that_is_a_link_is_followed() {
     let world = World::new();
     let line = "echo 1 >@OUT@/a; ln -s @OUT@ out; echo 2 >step9; ln -s step9 best";

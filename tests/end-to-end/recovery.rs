@@ -129,7 +129,7 @@ fn a_dropped_connection_loses_and_repeats_no_log_byte() {
         relay.cut();
         fs::write(world.out(&n.to_string()), "").unwrap();
     }
-    let run = run.finish().exits(0).says(&["out of reach", "in reach again"]);
+    let run = run.finish().exits(0).says(&["lab is unreachable", "lab is reachable again"]);
     assert!(run.stdout == part.repeat(4));
     assert_eq!(world.job("1")["attempts"], 1);
 }
@@ -180,7 +180,7 @@ fn a_silent_member_is_replaced_only_after_lost_after_and_killed_on_contact() {
         (&job["attempts"], fs::read_to_string(output(&job, "by")).unwrap().as_str()),
         (&json!(2), "b\n")
     );
-    world.await_shown("1", "lost after 1s");
+    world.await_shown("1", "lost after being unreachable for 1s");
     assert!(is_alive(&world.read("a")));
 
     relay.restore();
@@ -244,7 +244,7 @@ fn a_pending_kill_is_delivered_automatically_when_a_silent_machine_returns() {
     world.detach(&[], "touch @OUT@/begun; exec sleep 600");
     world.await_file("begun");
     server.stop();
-    wait::until("`ps` tells of it", || world.ok(&["ps"]).contains("lab is out of reach"));
+    wait::until("`ps` tells of it", || world.ok(&["ps"]).contains("lab, which is unreachable"));
     world.run(&["kill", "1"]).exits(0).says(&["killed when its machine is reachable"]);
     server.restart();
     world.assert_nothing_left();

@@ -139,7 +139,7 @@ fn a_machine_that_stalls_in_an_upload_delays_nothing_else() {
     assert_eq!(each(&world.jobs(), "state"), json!(["running", "succeeded"]));
     // The cancellation completes when the keepalives give up on the stalled machine.
     world.run(&["kill", "stuck"]).exits(0).says(&[
-        "slow is out of reach",
+        "slow is unreachable",
         "killed when its machine is reachable",
         "cancelled",
     ]);

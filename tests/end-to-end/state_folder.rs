@@ -35,7 +35,11 @@ fn a_scheduler_whose_folder_is_removed_exits_and_writes_nothing_more() {
     assert!(!world.project().join(".schedhost").exists());
 
     world.open_gate();
-    let job = world.run(&["wait", "--json"]).exits(0).says(&["restored"]).job();
+    let job = world
+        .run(&["wait", "--json"])
+        .exits(0)
+        .says(&["warning: the records in", "restored"])
+        .job();
     assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "old\n");
     assert!(world.ok(&["logs", "1"]).ends_with("old\ndone\n"));
     world.assert_nothing_left();
@@ -190,7 +194,7 @@ fn archived_jobs_are_shown_resumed_and_depended_on_like_recent_ones() {
     world.run(&["run", "--job", "old"]).exits(1);
     let before = world.job("old");
     // No machine can hold these, so they end at once.
-    world.run(&["run", "--job", "filler"]).says(&["no machine could ever hold"]);
+    world.run(&["run", "--job", "filler"]).says(&["the machines cannot provide"]);
     assert!(world.project().join(".schedhost/db.archive/0").exists());
 
     assert_eq!(world.job("old"), before);
@@ -205,7 +209,7 @@ fn archived_jobs_are_shown_resumed_and_depended_on_like_recent_ones() {
     // A new database numbers its jobs after the archived ones, even if it first resumes one of those.
     fs::remove_dir_all(world.project().join(".schedhost/db")).unwrap();
     let archived = world.jobs().len();
-    world.run(&["resume", "2"]).says(&["no machine could ever hold"]);
+    world.run(&["resume", "2"]).says(&["the machines cannot provide"]);
     assert_eq!(world.sh(&[], "echo new").exits(0).stdout, "new\n");
     assert_eq!(world.jobs().len(), archived + 1);
 }

@@ -22,7 +22,7 @@ mod upload;
 
 use std::{env, io, path::PathBuf, process::ExitCode};
 
-use args::Cli;
+use args::{Cli, Command};
 use clap::Parser;
 use output::terminal::{self, say};
 use schedhost_runtime::Plugins;
@@ -36,7 +36,9 @@ fn main() -> ExitCode {
     Plugins::set_compiler(this_program());
 
     let cli = Cli::parse();
-    terminal::start_tracing(cli.command.is_traced());
+    let is_in_background =
+        matches!(&cli.command, Command::Serve(serve) if serve.background.is_some());
+    terminal::start_tracing(cli.command.is_traced(), is_in_background);
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(commands::dispatch(cli));
         runtime.shutdown_background();

@@ -21,7 +21,7 @@ use schedhost_compat::labml;
 use schedhost_daemon::{Address, admission::ExampleMachine};
 use schedhost_fleet::{Access, MachineSpec};
 use schedhost_provision::CredentialExposure;
-use schedhost_snapshot::{IgnoreRules, Listing};
+use schedhost_snapshot::{IgnoreRules, Listing, Reserved};
 use schedhost_spec::{
     config::{Config, Data, Job, Source},
     draft::{JobDefaults, JobRequest},
@@ -149,17 +149,23 @@ impl Project {
         });
         let workdirs = self.machines.values().filter(|machine| machine.access == Access::Local);
         let workdirs = workdirs.map(|machine| PathBuf::from(&machine.workdir));
-        let paths = data
-            .chain(workdirs)
-            .chain([self.address.path().to_owned(), self.folder.join(labml::FOLDER)]);
-        let inside =
-            paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
+        let own_folders = [
+            (self.address.path().to_owned(), Reserved::StateFolder),
+            (self.folder.join(labml::FOLDER), Reserved::LabmlFolder),
+        ];
+        let paths = own_folders
+            .into_iter()
+            .chain(data.map(|path| (path, Reserved::DataSet)))
+            .chain(workdirs.map(|path| (path, Reserved::Workdir)));
+        let inside = paths.filter_map(|(path, kind)| {
+            Some((path.strip_prefix(&self.folder).ok()?.to_owned(), kind))
+        });
         // A home folder's dotfiles include keys, tokens and shell histories.
         let is_home = env::home_dir()
             .is_some_and(|home| home.canonicalize().is_ok_and(|home| home == self.folder));
         let dotfiles = is_home.then(|| "/.*".to_owned());
         let mut rules = IgnoreRules {
-            exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
+            exclude: inside.filter(|(path, _)| !path.as_os_str().is_empty()).collect(),
             patterns: self.exclude.iter().cloned().chain(dotfiles).collect(),
             tracked: crate::git::tracked_but_ignored(&self.folder),
             ..IgnoreRules::default()

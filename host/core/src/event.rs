@@ -217,15 +217,15 @@ impl fmt::Display for EventKind {
             ),
             Self::MetricsMissing { names } => write!(
                 f,
-                "the log gave no value for {}: it has diverged, is ambiguous, or is spelled \
-                 otherwise, perhaps in another case",
+                "the log gave no value for {}: check that the job prints that exact name, in the \
+                 same case, and that its last value is not NaN or infinite",
                 names.join(", ")
             ),
             Self::OutputsMissing { reason } => write!(f, "{reason}"),
             Self::MachineDown { machine, why } => {
-                write!(f, "{machine} is out of reach, and its processes are left running: {why}")
+                write!(f, "{machine} is unreachable, and its processes are left running: {why}")
             }
-            Self::MachineBack { machine } => write!(f, "{machine} is in reach again"),
+            Self::MachineBack { machine } => write!(f, "{machine} is reachable again"),
             Self::RentalGone { machine, cost } => {
                 write!(f, "{machine} is gone, and cost {}", dollars(*cost))
             }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, ops::RangeInclusive, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Needs, Timestamp, WHOLE, gpu_name, units};
+use crate::{Needs, Timestamp, WHOLE, gpu_name, needs::counted_units};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -19,7 +19,7 @@ pub struct Capacity {
 
 impl fmt::Display for Capacity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} CPU, {} MiB of memory", units(self.cpus), self.memory_mib)?;
+        write!(f, "{}, {} MiB of memory", counted_units(self.cpus, "CPU"), self.memory_mib)?;
         if self.devices.is_empty() {
             f.write_str(", no GPU")?;
             if let Some(fault) = &self.gpu_fault {

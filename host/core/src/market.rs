@@ -12,7 +12,8 @@ pub use self::{
     requirements::RentalRequirements,
 };
 use crate::{
-    Capacity, Device, Traffic, hardware::model_names::is_other_maker, traffic::GIGABYTE, units,
+    Capacity, Device, Traffic, hardware::model_names::is_other_maker, needs::counted_units,
+    traffic::GIGABYTE,
 };
 
 /// The size of a compressed CUDA image, for an offer that does not state the size of its own.
@@ -106,7 +107,7 @@ impl Offer {
 impl fmt::Display for Offer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.gpus {
-            0 => write!(f, "{} CPU", units(self.cpus))?,
+            0 => f.write_str(&counted_units(self.cpus, "CPU"))?,
             gpus => write!(f, "{gpus} x {}", self.gpu_model)?,
         }
         if !self.zone.is_empty() {

@@ -61,6 +61,8 @@ pub enum Input {
         rank: u32,
         metrics: Metrics,
     },
+    /// The user has been warned that a member's log is ambiguous about the metric with this name.
+    MetricAmbiguous(MemberId, String),
     /// A member is gone, with an error if its logs or outputs could not be downloaded.
     Released(MemberId, Result<(), String>),
     /// A member's checkpoint, as it was at the given time, is safely stored on the host.

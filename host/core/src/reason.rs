@@ -20,11 +20,11 @@ pub enum Reason {
     DependencyFailed { job: JobId },
     #[error("job {job}, which it comes after, was cancelled")]
     DependencyCancelled { job: JobId },
-    #[error("no machine in reach can hold {needs}: {fleet}")]
+    #[error("the job needs {needs}, which the reachable machines cannot provide; {fleet}")]
     NoReachableMachine { needs: String, fleet: String },
     #[error(
-        "no machine could ever hold {needs}: {fleet}; ask for less, add a machine to \
-         schedhost.toml, or try it with --mock"
+        "the job needs {needs}, which the machines cannot provide: {fleet}; ask for less, add a \
+         machine to schedhost.toml, or try it with --mock"
     )]
     NoSuitableMachine { needs: String, fleet: String },
     #[error("not started within its max_wait of {} (it {why})", format_duration(*.limit))]
@@ -38,9 +38,9 @@ pub enum Reason {
     ProcessExited { process: String, exit: Exit },
     #[error("on {machine}, {problem}")]
     CouldNotStart { machine: String, problem: String },
-    #[error("{member} is out of reach")]
+    #[error("{member} is unreachable")]
     MemberUnreachable { member: String },
-    #[error("{member} was lost after {} out of reach: {why}", format_duration(*.after))]
+    #[error("{member} was lost after being unreachable for {}: {why}", format_duration(*.after))]
     MemberLost { member: String, after: Duration, why: String },
     #[error("its outputs were not downloaded: {cause}")]
     OutputsUnreachable { cause: Box<Reason> },

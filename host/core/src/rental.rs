@@ -151,7 +151,11 @@ impl Rental {
         let offer = &self.cloud_offer.offer;
         let Some(lease) = self.lease else { return offer.to_string() };
         let limit = format_duration(lease.wind_down.since(self.times.ordered));
-        format!("{offer} at {} an hour, for at most {limit}", dollars(self.price))
+        format!(
+            "{offer} at {} an hour; its jobs are stopped after {limit}, so that their results can \
+             be downloaded before it expires",
+            dollars(self.price)
+        )
     }
 
     pub fn current_assignments(&self) -> impl Iterator<Item = &SlotAssignment> {

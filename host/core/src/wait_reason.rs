@@ -89,7 +89,7 @@ impl fmt::Display for WaitReason {
             }
             Self::Room { slots } => write!(f, "waits for room for {}", slots.join(", ")),
             Self::Unreachable { machine, why } => {
-                write!(f, "waits for a machine: {machine} is out of reach ({why})")
+                write!(f, "waits for {machine}, which is unreachable: {why}")
             }
             Self::Policy(explanation) => f.write_str(explanation),
             Self::Rentals(rentals) => {

@@ -17,7 +17,7 @@ const MAX_READ_BYTES: u64 = 4 << 20;
 ///
 /// A stored copy is recognised as cut by its length, so the length of this text must not change.
 const CUT_NOTICE: &str =
-    "\n[schedhost: this log passed the job's `max_log`, and is whole only on its machine]\n";
+    "\n[schedhost: this log passed the job's `max_log`; its machine keeps the entire log]\n";
 const ENDING_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]

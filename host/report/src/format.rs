@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use itertools::Itertools;
 use schedhost_core::{Job, State, format_duration, is_control};
 
 use crate::History;
@@ -74,14 +73,9 @@ pub fn metric(job: &Job, name: &str, value: f64) -> String {
     job.spec.format_of(name).as_percentage(value).unwrap_or_else(|| number(value))
 }
 
-/// Formats a duration like [`format_duration`], but without the units that are zero.
+/// Formats a duration like [`format_duration`], but a duration of zero has no unit.
 pub fn short_duration(span: Duration) -> String {
-    let text = format_duration(span);
-    if span.is_zero() {
-        "0".into()
-    } else {
-        text.split(' ').filter(|u| !u.starts_with('0')).join(" ")
-    }
+    if span.is_zero() { "0".into() } else { format_duration(span) }
 }
 
 #[cfg(test)]

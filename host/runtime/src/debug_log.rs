@@ -88,6 +88,7 @@ fn describe_input(input: &Input) -> String {
         Input::Reported { member: id, rank, metrics } => {
             format!("rank {rank} of {} reported {} metrics", member(id), metrics.len())
         }
+        Input::MetricAmbiguous(id, _) => format!("a metric of {} is ambiguous", member(id)),
         Input::Released(id, result) => format!("releasing {} {}", member(id), outcome(result)),
         Input::Checkpointed(id, _) => format!("a checkpoint of {} is stored", member(id)),
         Input::RestoredOnTrial(id, _) => format!("{} has a save on trial", member(id)),

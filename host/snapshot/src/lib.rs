@@ -31,7 +31,7 @@ pub use disk_guard::DiskGuard;
 pub use error::Error;
 pub use listing::{Listing, list};
 pub use merge::merge;
-pub use rules::{Excluded, IgnoreRules};
+pub use rules::{Excluded, IgnoreRules, Reserved};
 pub use snapshot::Snapshot;
 pub use unpack::{is_within_path_limits, local_target, unpack};
 pub use walk::{Survey, survey};

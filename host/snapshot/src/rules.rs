@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use excluded::Excluded;
+pub use excluded::{Excluded, Reserved};
 pub use filter::Filter;
 pub use secrets::Secrets;
 
@@ -27,8 +27,8 @@ use crate::{error::Error, listing::Listing};
 /// `!` line of a `.schedhostignore` gives its name in full.
 #[derive(Clone, Default)]
 pub struct IgnoreRules {
-    /// Relative paths that are left out entirely, namely data sets and the state folder.
-    pub exclude: Vec<PathBuf>,
+    /// Relative paths that are left out entirely, each with the kind of path that it is.
+    pub exclude: Vec<(PathBuf, Reserved)>,
     /// Further patterns, read as a `.gitignore` at the top of the project.
     pub patterns: Vec<String>,
     /// Relative paths that git tracks although its ignore files match them, as after `git add -f`.

@@ -155,8 +155,9 @@ pub fn mistakes(matrix: &Matrix, templates: &[String], paths: &[String]) -> Vec<
         }
     }
     for key in matrix.keys().filter(|key| !used.contains(&key.as_str())) {
-        let mut mistake =
-            format!("{{{key}}} is in neither the command nor `env`, `nodes` or `params`");
+        let mut mistake = format!(
+            "{{{key}}} is not used in the command, `env`, `nodes`, `params` or `resume_args`"
+        );
         if templates.iter().any(|template| template.contains(&format!("${{{key}}}"))) {
             mistake += &format!("; ${{{key}}} is left for the shell or the program to fill");
         }

@@ -66,7 +66,7 @@ impl Database {
             sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None);
         // sled panics on some kinds of damage.
         let db = catch_unwind(AssertUnwindSafe(|| config.open()))
-            .map_err(|_| Error::damaged(path, "sled could not recover it"))?
+            .map_err(|_| Error::damaged(path, "it could not be recovered"))?
             .map_err(sled_error)?;
 
         let version = version_of(&db).map_err(sled_error)?;

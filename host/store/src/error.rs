@@ -74,6 +74,10 @@ impl Error {
             }
             sled::Error::Io(why) => Self::from_io(path, why),
             sled::Error::Corruption { .. } => Self::damaged(path, "a checksum is wrong"),
+            // sled blames its own earlier versions, which schedhost has never used.
+            sled::Error::Unsupported(_) => {
+                Self::damaged(path, "its files are not in the expected format")
+            }
             other => Self::damaged(path, other),
         }
     }

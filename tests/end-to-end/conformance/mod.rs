@@ -195,7 +195,10 @@ fn a_failure_is_shown_with_its_rule_and_its_smallest_case() {
         &shown,
         &["FAILED   whole-gangs", "It starts a job with every slot", "1 failed"],
     );
-    assert_contains(&shown, &["job 1 asks for 2 x (1 CPU, 1 GPU) for 10m\n", "cases skipped"]);
+    assert_contains(
+        &shown,
+        &["job 1 asks for 2 members, each with 1 CPU and 1 GPU for 10m\n", "cases skipped"],
+    );
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn an_endless_log_is_cut_and_keeps_its_end() {
     world.run(&["wait"]).exits(3).says(&["exited with code 3: Error: the last words"]);
     let log = world.run(&["logs", "1"]).stderr;
     assert!(log.starts_with("first\n") && log.ends_with("Error: the last words\n"));
-    assert_contains(&log[1 << 20..], &["max_log"]);
+    assert_contains(&log[1 << 20..], &["`max_log`; its machine keeps the entire log"]);
     assert!(bytes_in(&world.project().join(".schedhost/jobs")) < 2 << 20);
 }
 

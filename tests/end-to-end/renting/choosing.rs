@@ -42,6 +42,8 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     rig.open_gate();
     let run =
         run.finish().exits(0).says(&["The plan is to rent", "EXPIRES IN", "awake", "billing"]);
+    let run =
+        run.says(&["no contact from the scheduler", "so that their results can be downloaded"]);
     rig.assert_cleaned_up(TOTAL);
 
     let job = run.job();
@@ -133,7 +135,7 @@ fn costly_traffic_outweighs_a_lower_hourly_price() {
         let offers = offers["offers"].as_array().unwrap();
         assert_eq!(each(offers, "inbound_usd_per_gb"), json!([0.004, 0.9]));
         assert!(offers[1]["whole_cost_usd"].as_f64().unwrap() > 7.5, "{offers:#?}");
-        assert_contains(&rig.ok(&["offers"]), &["A GB OUT", "$0.004", "$0.90", "WHOLE COST"]);
+        assert_contains(&rig.ok(&["offers"]), &["A GB OUT", "$0.004", "$0.90", "EST. TOTAL"]);
 
         let more = [
             offer(1, 0.30, 0.9),

@@ -115,7 +115,7 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     } else if !cloud_offers.is_empty() {
         print(rentals::offers_table(&cloud_offers, cost))?;
         let work = format_duration(work);
-        say(format_args!("WHOLE COST is for {work} on one machine, with its image and traffic."));
+        say(format_args!("EST. TOTAL is for {work} on one machine, with its image and traffic."));
     }
     if cloud_offers.len() < all {
         say(format_args!(

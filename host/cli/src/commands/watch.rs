@@ -194,14 +194,12 @@ fn print_results(jobs: &[JobView], options: &WatchOptions) -> io::Result<()> {
         return json::print(&json::jobs(jobs));
     }
     for job in jobs {
-        let mut results = text::results(job);
-        // For a job that lists no outputs this goes to stderr, so that its stdout can be piped.
-        if job.files.has_outputs && !job.files.lists_outputs {
-            results.retain(|(name, _)| *name != "outputs");
+        let results = text::results(job);
+        // A job that asked for no results gets no block on stdout, so that its stdout can be piped.
+        if matches!(results[..], [("outputs", _)]) && !job.files.lists_outputs {
             let folder = format::path(&job.files.outputs);
             say(format_args!("The files that {} wrote are in {folder}.", text::label(job)));
-        }
-        if !results.is_empty() {
+        } else if !results.is_empty() {
             print(format_args!("{}\n{}", text::label(job), format::fields(results)))?;
         }
     }

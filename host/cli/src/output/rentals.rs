@@ -45,7 +45,7 @@ pub fn offers_table(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> 
         "AN HOUR",
         "A GB IN",
         "A GB OUT",
-        "WHOLE COST",
+        "EST. TOTAL",
     ];
     table(header, cloud_offers.iter().map(row))
 }

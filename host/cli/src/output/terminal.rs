@@ -1,14 +1,18 @@
 //! Writes to stdout and stderr. A closed terminal must not end a run, so nothing here panics.
 
 use std::{
-    fmt::Display,
+    env,
+    fmt::{Debug, Display},
     io::{self, IsTerminal, Write},
     sync::LazyLock,
 };
 
 use indicatif::MultiProgress;
 use schedhost_core::is_control;
-use tracing_subscriber::EnvFilter;
+use tracing::{Event, Subscriber, field::Field};
+use tracing_subscriber::{EnvFilter, Layer, layer::Context, prelude::*};
+
+const LOG_VARIABLE: &str = "SCHEDHOST_LOG";
 
 /// The progress bars. They are hidden while anything else is written to the terminal.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -50,16 +54,38 @@ pub fn sanitize(text: &str) -> String {
     text.replace(|c| is_control(c) && c != '\n' && c != '\t', " ")
 }
 
-/// Sets up logging. SCHEDHOST_LOG takes `tracing` directives, such as `debug`.
-pub fn start_tracing(trace: bool) {
+/// Sets up logging. SCHEDHOST_LOG takes `tracing` directives, such as `debug`. The log of a
+/// scheduler in the background keeps its timestamps, because it is read later.
+pub fn start_tracing(trace: bool, is_in_background: bool) {
     let default = if trace { "schedhost=info" } else { "schedhost=warn" };
-    let filter =
-        EnvFilter::try_from_env("SCHEDHOST_LOG").unwrap_or_else(|_| EnvFilter::new(default));
+    if !trace && !is_in_background && env::var_os(LOG_VARIABLE).is_none() {
+        tracing_subscriber::registry().with(EnvFilter::new(default)).with(PlainWarnings).init();
+        return;
+    }
+    let filter = EnvFilter::try_from_env(LOG_VARIABLE).unwrap_or_else(|_| EnvFilter::new(default));
     let format = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
         .log_internal_errors(false);
     format.with_ansi(console::colors_enabled_stderr()).with_writer(|| Stderr).init();
+}
+
+/// Prints each logged event like any other warning. Its fields, such as `plugin fifo`, come first.
+struct PlainWarnings;
+
+impl<S: Subscriber> Layer<S> for PlainWarnings {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut subjects = String::new();
+        let mut message = String::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            let value = format!("{value:?}");
+            match field.name() {
+                "message" => message = value,
+                name => subjects += &format!("{name} {}: ", value.trim_matches('"')),
+            }
+        });
+        warn(sanitize(&format!("{subjects}{message}")));
+    }
 }
 
 pub struct Stdout;

@@ -159,7 +159,9 @@ fn by_role(job: &JobView, line: impl Fn(&RoleView) -> String) -> String {
 }
 
 fn needs(RoleView { min_nodes, max_nodes, needs, .. }: &RoleView) -> String {
-    if min_nodes == max_nodes {
+    if *max_nodes == 1 {
+        needs.to_string()
+    } else if min_nodes == max_nodes {
         format!("{max_nodes} x ({needs})")
     } else {
         format!("{min_nodes} to {max_nodes} x ({needs})")

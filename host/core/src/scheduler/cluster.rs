@@ -102,7 +102,7 @@ impl Cluster {
         let describe = |MachineView { name, link, capacity, .. }: &MachineView| match link {
             Link::Untried => format!("{name} has not answered yet"),
             Link::Up => format!("{name} has {capacity}"),
-            Link::Down { why, .. } => format!("{name} is out of reach ({why})"),
+            Link::Down { why, .. } => format!("{name} is unreachable: {why}"),
         };
         let mut lines = self.ledger.candidates(spec).map(describe);
         let listed = lines.by_ref().take(MAX_LISTED).join("; ");

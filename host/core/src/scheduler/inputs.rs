@@ -59,6 +59,7 @@ pub(super) fn route(
         Input::Reported { member, rank, metrics } => {
             driver.update(member.job, |job| reports::metrics_reported(job, member, rank, metrics));
         }
+        Input::MetricAmbiguous(id, name) => driver.metric_ambiguous(id.job, name),
         Input::Checkpointed(id, at) => {
             driver.update(id.job, |job| reports::checkpointed(job, id, at));
         }

@@ -387,7 +387,7 @@ impl Scheduler {
     /// Goes on while no acquisition policy is running. The rentals that no job uses are released,
     /// because they cost money, and the changes that the policy would have seen are discarded.
     pub fn proceed_without_acquisition_policy(&mut self) {
-        self.release_rentals("is released, as no policy wants it", |rental| {
+        self.release_rentals("was released because no acquisition policy needed it", |rental| {
             rental.current_assignments().next().is_none()
         });
         self.take_acquisition_changes();

@@ -133,7 +133,7 @@ fn a_member_that_nothing_could_replace_is_awaited_however_long() {
         }
         world.set_link("a", false);
         world.advance_time(LOST_AFTER * 100);
-        assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("a is out of reach"));
+        assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("a, which is unreachable"));
         world.set_link("a", true);
         world.finish();
         assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 1));

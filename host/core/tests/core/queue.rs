@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Change, Dependency, Input, JobId, JobSpec, Signal, State::*, Submission};
+use schedhost_core::{
+    Change, Dependency, EventKind, Input, JobId, JobSpec, Signal, State::*, Submission,
+};
 
 use crate::{gang, member, with_gpus, world::World};
 
@@ -81,10 +83,21 @@ fn a_job_that_no_machine_could_hold_fails_at_once_unless_its_gpus_are_optional()
     let mut world = World::new(&[("a", 4, 1)]);
     let mut spec = with_gpus(1, gang(2));
     world.submit(spec.clone(), &[]);
-    world.assert_ended(1, Failed, "no machine could ever hold 2 x (1 CPU, 1 GPU)");
+    world.assert_ended(1, Failed, "needs 2 members, each with 1 CPU and 1 GPU, which");
     spec.roles[0].needs.gpus_optional = true;
     world.submit(spec, &[]);
     assert!(world.job(2).members.iter().map(|member| &member.placement.devices).eq([&[0], &[0]]));
+}
+
+#[test]
+fn a_job_is_told_once_that_it_sees_no_gpu() {
+    let mut world = World::new(&[("a", 4, 1)]);
+    world.submit(gang(1), &[]);
+    world.run();
+    world.preempt(1).unwrap();
+    world.run();
+    assert_eq!(world.job(1).attempts.len(), 2);
+    assert_eq!(world.events.iter().filter(|event| **event == EventKind::SeesNoGpu).count(), 1);
 }
 
 #[test]

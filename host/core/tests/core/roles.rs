@@ -190,5 +190,5 @@ fn a_finished_job_does_without_the_outputs_of_a_silent_server() {
 fn roles_that_fit_one_by_one_but_not_together_are_refused() {
     let mut world = World::new(&[("a", 2, 0)]);
     world.submit(cluster(OnLoss::Restart, OnLoss::Restart), &[]);
-    world.assert_ended(1, State::Failed, "no machine could ever hold");
+    world.assert_ended(1, State::Failed, "the machines cannot provide");
 }

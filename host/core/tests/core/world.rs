@@ -7,9 +7,10 @@ use std::{
 };
 
 use schedhost_core::{
-    Action, Allocation, Capacity, Decision, Dependency, Device, Exit, Frozen, Input, Job, JobId,
-    JobSpec, MachineRules, MemberId, PlacementError, Plan, PlannedProcess, Round, Scheduler,
-    Signal, Stage, State, Submission, Timestamp, WHOLE, Work, WorkerCommand, WorkspaceInfo,
+    Action, Allocation, Capacity, Decision, Dependency, Device, EventKind, Exit, Frozen, Input,
+    Job, JobId, JobSpec, MachineRules, MemberId, PlacementError, Plan, PlannedProcess, Round,
+    Scheduler, Signal, Stage, State, Submission, Timestamp, WHOLE, Work, WorkerCommand,
+    WorkspaceInfo,
 };
 
 use crate::{invariants::Auditor, policy::FirstFit};
@@ -27,6 +28,7 @@ pub struct World {
     pub down: BTreeSet<String>,
     pub stored: BTreeMap<JobId, Job>,
     pub rounds: Vec<(JobId, Round)>,
+    pub events: Vec<EventKind>,
     /// Every action that the scheduler has asked for so far.
     pub actions: Vec<Action>,
     /// The actions that have not been answered yet.
@@ -80,6 +82,7 @@ impl World {
         self.auditor.check_effects(&self.stored, &effects);
         self.stored.extend(effects.jobs.into_iter().map(|job| (job.id, job)));
         self.rounds.extend(effects.rounds);
+        self.events.extend(effects.events.into_iter().map(|(_, event)| event.what));
         for action in effects.actions {
             if let Action::Start(id) | Action::Stop(id, _) = action {
                 self.pending.retain(|earlier| member_of(earlier) != Some(id));

@@ -200,9 +200,10 @@ fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> O
     let daily: f64 =
         rentals.iter().map(|rental| rental.cloud_offer.offer.stopped_price * 24.0).sum();
     Some(format!(
-        "On {cloud}, a machine stops itself and keeps its results at its expiry, or after {} with \
-         no work and no host. Stopped disks go on billing ({} a day, reserved for {} past the \
-         expiry) until `schedhost wait` or `schedhost down`.",
+        "On {cloud}, a machine stops itself and keeps its results at its expiry. It also does so \
+         after {} with no work and no contact from the scheduler, as when this computer is off. \
+         Stopped disks go on billing ({} a day, reserved for {} past the expiry) until \
+         `schedhost wait` or `schedhost down`.",
         format_duration(unattended),
         dollars(daily),
         format_duration(reserved)

@@ -30,7 +30,7 @@ pub enum EngineError {
     CloudMoved { cloud: String, machine: String },
     #[error("{0} is not a policy")]
     NotAPolicy(String),
-    #[error("{0} has not arrived, as a machine is out of reach")]
+    #[error("{0} has not arrived, as a machine is unreachable")]
     SignalNotDelivered(Signal),
     /// A plugin could not be loaded, or refused its settings.
     #[error("{0:#}")]

@@ -67,6 +67,7 @@ impl<'a> MetricsCollector<'a> {
         for (name, ambiguity) in self.logs.ambiguities().filter(|_| self.warns) {
             if !self.inbox.metrics().contains_key(name) {
                 self.reporter.warn(format!("the metric {name} is ambiguous: {ambiguity}"));
+                self.reporter.input(Input::MetricAmbiguous(self.member, name.to_owned()));
             }
         }
         self.send(logged);

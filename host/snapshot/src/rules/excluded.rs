@@ -2,10 +2,33 @@
 
 use std::path::PathBuf;
 
-pub(super) const DATA_RULE: &str = "a data set or the state folder";
+/// Snapshots that were taken by earlier versions store this rule for every [`Reserved`] path.
+const FORMER_RESERVED_RULE: &str = "a data set or the state folder";
 const SECRET_RULE: &str = "built in: it holds ";
 /// `run` names this many secret files, and counts the rest.
 const MAX_SECRETS_NAMED: usize = 10;
+
+/// The kinds of path that are never sent, whatever the ignore files say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reserved {
+    DataSet,
+    StateFolder,
+    Workdir,
+    LabmlFolder,
+}
+
+impl Reserved {
+    const ALL: [Self; 4] = [Self::DataSet, Self::StateFolder, Self::Workdir, Self::LabmlFolder];
+
+    pub(super) fn rule(self) -> &'static str {
+        match self {
+            Self::DataSet => "a data set",
+            Self::StateFolder => "the state folder",
+            Self::Workdir => "a machine's `workdir`",
+            Self::LabmlFolder => "labml's settings folder",
+        }
+    }
+}
 
 /// A path that is left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +47,8 @@ impl Excluded {
 
     /// Returns whether the path is one of those in `IgnoreRules::exclude`, which nothing overrides.
     pub fn is_data_or_state(&self) -> bool {
-        self.rule == DATA_RULE
+        self.rule == FORMER_RESERVED_RULE
+            || Reserved::ALL.iter().any(|kind| self.rule == kind.rule())
     }
 
     /// Returns what the user must do to have the path sent.

@@ -13,7 +13,7 @@ use ignore::{
     gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path},
 };
 
-use super::excluded;
+use super::Reserved;
 use crate::{
     error::{Context, Error},
     link,
@@ -52,7 +52,7 @@ impl Layer {
 #[derive(Clone)]
 pub struct Filter {
     project: Rc<Path>,
-    exclude: Rc<[PathBuf]>,
+    exclude: Rc<[(PathBuf, Reserved)]>,
     tracked: Rc<BTreeSet<PathBuf>>,
     /// The git rule that ignores this folder, if it is entered only for the tracked files in it.
     ignored_by: Option<String>,
@@ -65,13 +65,13 @@ impl Filter {
     /// fields of [`IgnoreRules`](super::IgnoreRules) with the same names.
     pub(super) fn new(
         project: &Path,
-        exclude: &[PathBuf],
+        exclude: &[(PathBuf, Reserved)],
         tracked: &BTreeSet<PathBuf>,
         patterns: &[String],
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
-        let exclude = exclude.iter().filter_map(|path| link::confine(path));
-        let exclude = exclude.map(|path| project.join(path)).collect();
+        let exclude = exclude.iter().filter_map(|(path, kind)| Some((link::confine(path)?, *kind)));
+        let exclude = exclude.map(|(path, kind)| (project.join(path), kind)).collect();
         let tracked = Rc::new(tracked.iter().map(|path| project.join(path)).collect());
         let mut filter = Self {
             project: project.into(),
@@ -137,8 +137,8 @@ impl Filter {
 
     /// Returns the rule that leaves `path` out, if there is one.
     pub fn excludes(&self, path: &Path, is_dir: bool) -> Option<String> {
-        if self.exclude.iter().any(|excluded| excluded == path) {
-            return Some(excluded::DATA_RULE.to_owned());
+        if let Some((_, kind)) = self.exclude.iter().find(|(excluded, _)| excluded == path) {
+            return Some(kind.rule().to_owned());
         }
         match self.find_match(path, is_dir) {
             Match::Ignore(rule) if !self.is_decided_by_git(path, is_dir) => {

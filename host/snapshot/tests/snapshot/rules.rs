@@ -8,7 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use schedhost_snapshot::{IgnoreRules, survey};
+use schedhost_snapshot::{IgnoreRules, Reserved, survey};
 use schedhost_test_support::require;
 
 use crate::{Fixture, run, write};
@@ -79,12 +79,16 @@ fn each_exclusion_names_its_rule() {
         "src/__pycache__/a.pyc",
         "src/data/loader.py",
         "src/notes.md",
+        "state/db",
         "target/CACHEDIR.TAG",
     ] {
         fixture.write(file, "12345");
     }
     let rules = IgnoreRules {
-        exclude: vec!["./sets/owt/".into()],
+        exclude: vec![
+            ("./sets/owt/".into(), Reserved::DataSet),
+            ("state".into(), Reserved::StateFolder),
+        ],
         patterns: vec!["logs".into()],
         ..IgnoreRules::default()
     };
@@ -99,9 +103,10 @@ fn each_exclusion_names_its_rule() {
         ("data", ".gitignore:3: /data"),
         ("env", "built in: a virtual environment (pyvenv.cfg)"),
         ("logs", "pattern: logs"),
-        ("sets/owt", "a data set or the state folder"),
+        ("sets/owt", "a data set"),
         ("src/__pycache__", "built in: __pycache__"),
         ("src/notes.md", "src/.schedhostignore:1: notes.md"),
+        ("state", "the state folder"),
         ("target", "built in: a cache (CACHEDIR.TAG)"),
     ];
     assert_eq!(Vec::from_iter(excluded), expected);
@@ -119,7 +124,7 @@ fn schedhostignore_outranks_all_but_excluded_paths() {
         fixture.write(file, "");
     }
     let rules = IgnoreRules {
-        exclude: vec!["owt".into()],
+        exclude: vec![("owt".into(), Reserved::DataSet)],
         patterns: vec!["logs".into()],
         ..IgnoreRules::default()
     };

@@ -136,7 +136,7 @@ fn matrix_mistakes(job: &Job, role_templates: &[RoleTemplate]) -> Vec<String> {
     let mut templates =
         role_templates.iter().flat_map(RoleTemplate::templates).cloned().collect_vec();
     templates.push(Value::from(job.params.clone()).to_string());
-    templates.extend(job.env.values().chain(&job.resume_args.0).map(|text| text.0.clone()));
+    templates.extend(job.env.values().map(|text| text.0.clone()));
     let paths = job.outputs.iter().flat_map(|paths| &paths.0).chain(&job.checkpoint);
     let paths = paths.map(|path| path.0.to_string_lossy().into_owned()).collect_vec();
     matrix::mistakes(&job.matrix, &templates, &paths)

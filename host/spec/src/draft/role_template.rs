@@ -145,13 +145,14 @@ impl<'a> RoleTemplate<'a> {
             Command::Argv(argv) => argv.as_slice(),
             Command::Shell(line) => std::slice::from_ref(line),
         };
-        words.iter().chain(self.keys.job.nodes.iter().flat_map(|nodes| [&nodes.min, &nodes.max]))
+        let nodes = self.keys.job.nodes.iter().flat_map(|nodes| [&nodes.min, &nodes.max]);
+        let resume_args = self.keys.job.resume_args.0.iter().map(|word| &word.0);
+        words.iter().chain(nodes).chain(resume_args)
     }
 
     /// Returns all the text that is copied into each job of a sweep, for estimating their size.
     pub fn unfilled_text(&self) -> impl Serialize {
-        let resume_args = self.keys.job.resume_args.0.iter().map(|word| &word.0);
-        (&self.role, self.templates().chain(resume_args).collect_vec())
+        (&self.role, self.templates().collect_vec())
     }
 
     pub fn leaves_gpus_unset(&self) -> bool {

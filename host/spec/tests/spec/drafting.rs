@@ -55,6 +55,17 @@ fn a_sweep_is_expanded_and_its_warnings_are_returned() {
     assert_eq!(draft.specs[1].roles[0].command, ["sh", "-c", "train 2"]);
     assert_eq!(warnings.len(), 1);
     assert_eq!(warnings[0].path, ["matrix"]);
+    assert!(format!("{:?}", warnings[0]).contains("`params` or `resume_args`"));
+}
+
+#[test]
+fn a_matrix_key_in_the_resume_args_of_a_role_counts_as_used() {
+    let roles = json!({ "trainer": { "resume_args": ["--from={a}"] } });
+    let matrix = json!({ "a": [1, 2] });
+    let keys =
+        json!({ "command": "train", "checkpoint": "ckpt", "roles": roles, "matrix": matrix });
+    let (_, warnings) = draft(json!({ "name": "job", "keys": keys })).unwrap();
+    assert!(warnings.is_empty(), "{warnings:?}");
 }
 
 #[test]

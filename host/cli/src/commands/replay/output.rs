@@ -5,7 +5,7 @@ use std::{io, path::Path};
 use itertools::Itertools;
 use schedhost_api::views::JobView;
 use schedhost_compat::tgs::Measurement;
-use schedhost_core::{PlannedProcess, State};
+use schedhost_core::{PlannedProcess, State, counted};
 use schedhost_fleet::command_line;
 use serde_json::{Value, json};
 
@@ -52,8 +52,8 @@ pub fn preview(
         let model = &task.model;
         let class = task.class;
         print(sanitize(&format!(
-            "{name} at {time} s: {model}, {class}, {} GPU{commands}",
-            task.gpus
+            "{name} at {time} s: {model}, {class}, {}{commands}",
+            counted(task.gpus.into(), "GPU")
         )))?;
     }
     say("Nothing was run. Folders, devices and ports are examples: they are chosen \

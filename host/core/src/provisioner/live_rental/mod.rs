@@ -150,7 +150,7 @@ impl LiveRental {
             Some(LimitAction::FailToStart) => self.fail_at_boot_timeout(),
             Some(LimitAction::ReleaseAsIdle) => {
                 let idle = format_duration(self.lifecycle.rules().unattended);
-                self.release(Cause::Released, format!("is released after {idle} idle"));
+                self.release(Cause::Released, format!("was released after being idle for {idle}"));
             }
             Some(LimitAction::EnforceLease) => self.enforce_lease(budget_state, funds),
             Some(LimitAction::Poll) => self.poll_now(),

@@ -1,5 +1,7 @@
 //! Handles outputs that could not be downloaded, and decides what follows a closed attempt.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 
 use super::fallback::{self, NextTry};
@@ -15,8 +17,8 @@ pub(super) enum Sequel {
     Requeue,
 }
 
-/// Closes the open attempt, if it has an ending.
-pub(super) fn close(job: &mut JobHandle) -> Option<Sequel> {
+/// Closes the open attempt, if it has an ending. The user knows why `explained_metrics` are missing.
+pub(super) fn close(job: &mut JobHandle, explained_metrics: &BTreeSet<String>) -> Option<Sequel> {
     let now = job.now();
     let record = job.edit();
     let next_try = fallback::decide_rejected_saves(record);
@@ -35,7 +37,7 @@ pub(super) fn close(job: &mut JobHandle) -> Option<Sequel> {
     let is_free = ending.is_interruption() || next_try.is_some() || was_lost_in_setup;
     if !may_retry || !(is_free || has_retries_left) {
         if ending.is_success() {
-            warn_of_missing_metrics(job);
+            warn_of_missing_metrics(job, explained_metrics);
         }
         return Some(Sequel::EndJob(Box::new(Ending { at: now, ..ending })));
     }
@@ -55,9 +57,10 @@ pub(super) fn close(job: &mut JobHandle) -> Option<Sequel> {
     Some(Sequel::Requeue)
 }
 
-fn warn_of_missing_metrics(job: &mut JobHandle) {
+fn warn_of_missing_metrics(job: &mut JobHandle, explained: &BTreeSet<String>) {
     let declared = job.spec.log_metrics.iter().map(|metric| &metric.name);
-    let names = declared.filter(|name| !job.metrics.contains_key(*name)).cloned().collect_vec();
+    let missing = declared.filter(|name| !job.metrics.contains_key(*name));
+    let names = missing.filter(|name| !explained.contains(*name)).cloned().collect_vec();
     if !names.is_empty() {
         job.add_event(EventKind::MetricsMissing { names });
     }

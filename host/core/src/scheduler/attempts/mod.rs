@@ -37,6 +37,9 @@ pub(super) struct Attempts {
     blocked: BTreeSet<JobId>,
     /// The jobs whose outputs are being put where the user will look for them.
     gathering: BTreeSet<JobId>,
+    /// The metrics of each open attempt about which the user has been warned. They are not stored,
+    /// because forgetting them costs only a second warning.
+    explained_metrics: BTreeMap<JobId, BTreeSet<String>>,
     revocation_checks: RevocationChecks,
 }
 
@@ -323,8 +326,16 @@ impl Driver<'_> {
         self.close_attempt(id);
     }
 
+    /// Records that the user knows why a metric has no value, so that no vaguer warning follows.
+    pub fn metric_ambiguous(&mut self, id: JobId, name: String) {
+        if self.context.jobs.get(id).is_some_and(|job| job.open_attempt().is_some()) {
+            self.attempts.explained_metrics.entry(id).or_default().insert(name);
+        }
+    }
+
     fn close_attempt(&mut self, id: JobId) {
-        match self.context.handle(id).and_then(|mut job| closing::close(&mut job)) {
+        let explained = self.attempts.explained_metrics.remove(&id).unwrap_or_default();
+        match self.context.handle(id).and_then(|mut job| closing::close(&mut job, &explained)) {
             Some(closing::Sequel::EndJob(ending)) => self.queue.end_job(self.context, id, *ending),
             Some(closing::Sequel::Requeue) => self.queue.begin_wait(self.context, id),
             None => {}

@@ -58,7 +58,8 @@ impl Acquirer<'_> {
                 AcquisitionDecision::Release(id) => {
                     let provisioner = &mut self.driver.rentals.provisioner;
                     provisioner.get_live_or_ended(*id).ok_or_else(|| unknown_rental(*id))?;
-                    provisioner.release(*id, Cause::Released, "is released".into());
+                    let reason = "was released because it was no longer needed";
+                    provisioner.release(*id, Cause::Released, reason.into());
                 }
                 AcquisitionDecision::Search(market) => {
                     let is_known = self.driver.rentals.provisioner.search(*market);

@@ -15,9 +15,13 @@ pub(super) fn create_members(context: &mut Context, id: JobId, mut placements: V
     placements.sort_by_key(|placement| placement.slot);
     outbox.add_event(id, placement_event(job, &placements));
 
-    let mut machines = placements.iter().filter_map(|at| cluster.ledger.get(&at.machine));
-    let is_beside_gpus = machines.any(|machine| !machine.capacity.devices.is_empty());
-    if is_beside_gpus && !job.spec.wants_gpus() && !job.spec.sees_all_gpus {
+    let has_gpus = |at: &Placement| {
+        cluster.ledger.get(&at.machine).map(|machine| !machine.capacity.devices.is_empty())
+    };
+    let is_beside_gpus = placements.iter().any(|at| has_gpus(at) == Some(true));
+    // A machine that has left the fleet counts as having had GPUs, so the note is never repeated.
+    let was_told = job.members.iter().any(|member| has_gpus(&member.placement) != Some(false));
+    if is_beside_gpus && !was_told && !job.spec.wants_gpus() && !job.spec.sees_all_gpus {
         outbox.add_event(id, EventKind::SeesNoGpu);
     }
     for device in cluster.foreign_devices(&job.spec) {

@@ -36,7 +36,7 @@ pub fn fit(provisioner: &mut Provisioner, context: &Context, id: RentalId) {
     if rental.is_for_download() {
         provisioner.expire(id);
     } else if waiting.iter().all(|job| is_too_short(provisioner, rental, job, now)) {
-        let reason = "is released, as too little of its lease is left for the next job";
+        let reason = "was released because its expiry was too near for the next job";
         provisioner.release(id, Cause::Released, reason.into());
     }
 }

@@ -91,7 +91,7 @@ fn describe_machine(machine: &Machine) -> String {
     let facts = [
         Some(machine.capacity().to_string()),
         machine.reserved.then(|| "reserved".into()),
-        during("out of reach", &machine.outage),
+        during("unreachable", &machine.outage),
         during("somebody else uses GPU 0", &machine.foreign_gpu_use),
     ];
     format!("machine {}: {}", machine.name, facts.iter().flatten().join("; "))
@@ -112,9 +112,9 @@ fn describe_market(market: &Market) -> String {
 
 fn describe_job(job: &Job, id: u32) -> String {
     let facts = [
-        Some(format!("{} x ({}) for {}", job.members, job.needs, format_seconds(job.work))),
+        Some(format!("{} for {}", job.needs.describe(job.members), format_seconds(job.work))),
         (job.optional > 0).then(|| format!("it can start without {}", job.optional)),
-        job.has_helper.then(|| "a second role of 1 x (0.5 CPU)".into()),
+        job.has_helper.then(|| "a second role with 0.5 CPU".into()),
         job.on.as_ref().map(|name| format!("only on {name}")),
         (job.priority != 0).then(|| format!("priority {}", job.priority)),
         job.estimate.map(|span| format!("estimated at {}", format_seconds(span))),
@@ -136,7 +136,5 @@ fn during(what: &str, span: &Option<Range<u64>>) -> Option<String> {
 }
 
 pub fn format_seconds(seconds: u64) -> String {
-    let text =
-        if seconds == 0 { "0s".into() } else { format_duration(Duration::from_secs(seconds)) };
-    text.trim_end_matches(" 0s").to_owned()
+    if seconds == 0 { "0s".into() } else { format_duration(Duration::from_secs(seconds)) }
 }

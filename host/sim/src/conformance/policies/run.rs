@@ -104,7 +104,7 @@ fn timeline(Scenario { machines, jobs, market, restarts }: &Scenario) -> Vec<(u6
                 ]);
             }
         };
-        let down = Input::MachineDown(name.clone(), "it is out of reach".into());
+        let down = Input::MachineDown(name.clone(), "it is unreachable".into());
         during(outage, down, Input::MachineUp(name.clone(), machine.capacity()));
         let in_use = |users| Input::DevicesInUse(name.clone(), users);
         during(foreign_gpu_use, in_use([(0, "somebody".into())].into()), in_use(BTreeMap::new()));
