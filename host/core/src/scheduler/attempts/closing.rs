@@ -17,7 +17,7 @@ pub(super) enum Sequel {
     Requeue,
 }
 
-/// Closes the open attempt, if it has an ending. The user knows why `explained_metrics` are missing.
+/// Closes the open attempt, if it has an ending. `explained_metrics` need no further warning.
 pub(super) fn close(job: &mut JobHandle, explained_metrics: &BTreeSet<String>) -> Option<Sequel> {
     let now = job.now();
     let record = job.edit();
