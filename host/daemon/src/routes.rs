@@ -25,6 +25,7 @@ pub(crate) fn with_scheduler(scheduler: &Arc<RunningScheduler>) -> Router {
         .handle(rentals::accounts)
         .handle(rentals::release)
         .handle(control::configure)
+        .handle(control::set_budget)
         .handle(control::add_credentials)
         .handle(control::list_machines)
         .handle(control::connect_machines)

@@ -1,11 +1,11 @@
 //! Tests budgets and expiries while the host is running.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use serde_json::json;
 
 use super::{PRICE, Rig, TOTAL};
-use crate::world::assert_contains;
+use crate::world::{GATE, assert_contains};
 
 on_both_clouds!(near_the_total_the_job_saves_and_the_machine_is_released);
 
@@ -43,6 +43,29 @@ fn a_gang_beyond_the_hourly_or_machine_limit_rents_nothing() {
         rig.run(&["run"]).exits(2).says(&["nothing was rented", "budget"]);
         assert_eq!(rig.request_count("create"), 0);
     }
+}
+
+#[test]
+fn wait_applies_a_raised_total() {
+    let rig = rig!(Vast);
+    rig.add_cloud("", Some(0.64));
+    rig.detach(&["--cloud", "sky"], &format!("touch @OUT@/up; {GATE}"));
+    rig.await_file("up");
+    let expiry = || {
+        let listing = rig.run(&["rentals", "--json"]).exits(0).json();
+        humantime::parse_rfc3339(listing["rentals"][0]["expiry"].as_str().unwrap()).unwrap()
+    };
+    let before = expiry();
+
+    let config = fs::read_to_string(rig.project().join("schedhost.toml")).unwrap();
+    rig.write("schedhost.toml", &config.replace("total = 0.64", &format!("total = {TOTAL}")));
+    let waiting = rig.start(&["wait"]);
+    // The expiry is extended only when the job would otherwise be stopped.
+    let is_extended = || expiry() > before + Duration::from_mins(30);
+    schedhost_test_support::wait::until("the expiry is later", is_extended);
+    rig.open_gate();
+    waiting.finish().exits(0);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]

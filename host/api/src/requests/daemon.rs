@@ -1,6 +1,8 @@
 //! Requests that configure or stop the daemon.
 
-use schedhost_core::PluginRef;
+use std::path::PathBuf;
+
+use schedhost_core::{Budget, PluginRef};
 use serde::{Deserialize, Serialize};
 
 use crate::{Configuration, SessionCredentials, request::route};
@@ -10,6 +12,14 @@ use crate::{Configuration, SessionCredentials, request::route};
 #[derive(Serialize, Deserialize)]
 pub struct Configure(pub Configuration);
 route!("/daemon/configure": Configure => Vec<String>);
+
+/// Applies a project's budget, and leaves the rest of its configuration as it is.
+#[derive(Serialize, Deserialize)]
+pub struct SetBudget {
+    pub project: PathBuf,
+    pub budget: Budget,
+}
+route!("/daemon/budget": SetBudget => ());
 
 #[derive(Serialize, Deserialize)]
 pub struct AddCredentials(pub SessionCredentials);

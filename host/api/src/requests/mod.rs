@@ -8,7 +8,7 @@ mod rentals;
 mod reports;
 mod submission;
 
-pub use daemon::{AddCredentials, Configure, Stop, SwapPolicy, TakeOver};
+pub use daemon::{AddCredentials, Configure, SetBudget, Stop, SwapPolicy, TakeOver};
 pub use files::{FilePage, LastCapture, ListFiles, ListLogs, ReadFile};
 pub use jobs::{Detail, JobPage, ListJobs, PageCursor, ResumeJobs, SignalJobs, Watch};
 pub use machines::{ConnectMachines, ListMachines};

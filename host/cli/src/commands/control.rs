@@ -7,7 +7,7 @@ use dialoguer::Confirm;
 use itertools::Itertools;
 use schedhost_api::{
     Scope, Selection, SessionCredentials,
-    requests::{AddCredentials, ResumeJobs, SignalJobs},
+    requests::{AddCredentials, ResumeJobs, SetBudget, SignalJobs},
     views::JobView,
 };
 use schedhost_core::{JobId, Signal, Stage};
@@ -23,7 +23,7 @@ use crate::{
     output::{
         json,
         progress::Progress,
-        terminal::{self, say},
+        terminal::{self, say, warn},
         text,
     },
     project::{Folder, Project},
@@ -34,8 +34,22 @@ use crate::{
 
 pub async fn wait(folder: &Folder, jobs: &JobSelector, format: Format) -> Result<ExitCode> {
     let options = WatchOptions { format, ..WatchOptions::default() };
-    let (session, jobs) = reattach(folder, &folder.select(jobs, Scope::Current)).await?;
+    let (mut session, jobs) = reattach(folder, &folder.select(jobs, Scope::Current)).await?;
+    // A mistake in the config file must not keep anybody from their running jobs.
+    if let Err(error) = apply_budget(folder, &mut session).await {
+        warn(format_args!("the budget stays as it was: {error:#}"));
+    }
     JobWatcher::begin(&options)?.observe(session, jobs).await
+}
+
+/// Sends the config's budget, since a rental that runs out of money tells the user to raise it and
+/// then to wait.
+async fn apply_budget(folder: &Folder, session: &mut Session) -> Result<()> {
+    let project = Project::load(folder)?;
+    if let Some(budget) = configuration::budget(&project)? {
+        session.call(&SetBudget { project: project.folder, budget }).await?;
+    }
+    Ok(())
 }
 
 pub async fn resume(

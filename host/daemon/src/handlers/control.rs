@@ -5,7 +5,8 @@ use std::{process, sync::Arc};
 use schedhost_api::{
     ApiError, SessionCredentials,
     requests::{
-        AddCredentials, Configure, ConnectMachines, ListMachines, Stop, SwapPolicy, TakeOver,
+        AddCredentials, Configure, ConnectMachines, ListMachines, SetBudget, Stop, SwapPolicy,
+        TakeOver,
     },
     views::MachineView,
 };
@@ -18,6 +19,13 @@ pub(crate) async fn configure(
     Configure(configuration): Configure,
 ) -> Result<Vec<String>> {
     Ok(scheduler.engine.configure(configuration).await?)
+}
+
+pub(crate) async fn set_budget(
+    scheduler: Arc<RunningScheduler>,
+    SetBudget { project, budget }: SetBudget,
+) -> Result<()> {
+    Ok(scheduler.engine.set_budget(project, budget).await?)
 }
 
 pub(crate) async fn add_credentials(

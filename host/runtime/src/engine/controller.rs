@@ -11,8 +11,8 @@ use std::{
 use itertools::Itertools;
 use schedhost_api::{Configuration, SessionCredentials, Submitter, requests::Teardown};
 use schedhost_core::{
-    Accounts, CloudSpec, Dependency, Effects, Input, Job, JobId, JobSpec, PluginRef, Scheduler,
-    Signal, Stage, State, Submission,
+    Accounts, Budget, CloudSpec, Dependency, Effects, Input, Job, JobId, JobSpec, PluginRef,
+    Scheduler, Signal, Stage, State, Submission,
 };
 use schedhost_fleet::{Machine, MachineEvent, Variables};
 use schedhost_sandbox::PluginKind;
@@ -157,6 +157,10 @@ impl Controller {
         Ok(placement_warning.into_iter().chain(acquisition_warning).collect())
     }
 
+    pub fn set_budget(&mut self, project: &Path, budget: Budget) -> Result<()> {
+        self.clouds.configure(project, BTreeMap::new(), Some(budget), &mut self.scheduler)
+    }
+
     pub fn swap_policy(&mut self, kind: PluginKind, policy: PluginRef) -> Result<String> {
         self.policies.swap(kind, policy)
     }
@@ -298,8 +302,9 @@ impl Controller {
             self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
         let cancelled = renters.filter(|job| is_chosen(job)).map(|job| job.id).collect_vec();
         self.signal(&cancelled, Signal::Term, "cancelled by `schedhost down`");
-        self.scheduler
-            .release_rentals("is released", |rental| !other_projects_rentals.contains(&rental.id));
+        self.scheduler.release_rentals("was released by `schedhost down`", |rental| {
+            !other_projects_rentals.contains(&rental.id)
+        });
         Ok(Teardown { cancelled, other_projects_rentals })
     }
 

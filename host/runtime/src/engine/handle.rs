@@ -10,7 +10,7 @@ use std::{
 
 use futures::future::join_all;
 use schedhost_api::{Configuration, SessionCredentials, requests::Teardown};
-use schedhost_core::{Accounts, JobId, JobSpec, PluginRef, Signal, Submission};
+use schedhost_core::{Accounts, Budget, JobId, JobSpec, PluginRef, Signal, Submission};
 use schedhost_fleet::Variables;
 use tokio::{
     sync::{oneshot, watch},
@@ -92,6 +92,10 @@ impl EngineHandle {
     /// was not adopted.
     pub async fn configure(&self, configuration: Configuration) -> Result<Vec<String>> {
         self.call(|controller| controller.configure(configuration)).await?
+    }
+
+    pub async fn set_budget(&self, project: PathBuf, budget: Budget) -> Result<()> {
+        self.call(move |controller| controller.set_budget(&project, budget)).await?
     }
 
     pub async fn add_credentials(&self, credentials: SessionCredentials) -> Result<()> {
