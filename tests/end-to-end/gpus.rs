@@ -122,6 +122,17 @@ fn auto_shares_gpus_or_does_without() {
 }
 
 #[test]
+fn auto_puts_as_few_members_on_each_gpu_as_it_can() {
+    let world = with_gpus();
+    world.add_local("cpus = 6");
+    world.sh(&["--nodes", "6", "--gpus", "auto"], PRINT_DEVICES).exits(0);
+    let logs = world.ok(&["logs"]);
+    let mut devices: Vec<_> = logs.lines().map(|line| line.split_once(' ').unwrap().1).collect();
+    devices.sort_unstable();
+    assert_eq!(devices, ["0", "0", "1", "1", "2", "2"]);
+}
+
+#[test]
 fn a_broken_driver_is_named() {
     let world = with_gpus();
     world.write(

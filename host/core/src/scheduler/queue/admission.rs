@@ -57,8 +57,8 @@ pub(super) fn decide(cluster: &Cluster, spec: &JobSpec, now: Timestamp) -> Admis
     if is_any_down && spec.max_wait.is_some() {
         return Admission::Undecided;
     }
-    let mut roles = spec.roles.iter().map(|role| format!("{} x ({})", role.slots, role.needs));
-    let needs = roles.join(" and ");
+    let mut roles = spec.roles.iter().map(|role| role.needs.describe(role.slots));
+    let needs = roles.join(", plus ");
     let fleet = cluster.describe_candidates(spec);
     Admission::Refused(Box::new(if is_any_down {
         Ending::failure(now, Reason::NoReachableMachine { needs, fleet })
@@ -67,16 +67,19 @@ pub(super) fn decide(cluster: &Cluster, spec: &JobSpec, now: Timestamp) -> Admis
     }))
 }
 
-/// Returns the reduced specs that a job with optional GPUs accepts, best first.
+/// Returns the reduced specs that a job with optional GPUs accepts, best first: two members to a
+/// GPU, then three and so on, and at last no GPU.
 fn reduced_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, EventKind)> {
-    let options = [(1, EventKind::SharesGpus), (0, EventKind::RunsOnCpus)];
-    let has_optional_gpus = spec.roles.iter().any(|role| role.needs.gpus_optional);
-    options.into_iter().filter(move |_| has_optional_gpus).map(|(gpus, event)| {
+    let roles = spec.roles.iter().filter(|role| role.needs.gpus_optional);
+    let members: u32 = roles.map(|role| role.slots).sum();
+    let shares = (2..=members).map(|sharers| (WHOLE / sharers).max(1)).dedup();
+    let with_shares = shares.map(|share| (1, share, EventKind::SharesGpus));
+    let without_gpus = (members > 0).then_some((0, WHOLE, EventKind::RunsOnCpus));
+    with_shares.chain(without_gpus).map(|(gpus, share, event)| {
         let mut reduced = spec.clone();
         for role in reduced.roles.iter_mut().filter(|role| role.needs.gpus_optional) {
             role.needs.gpus = gpus;
-            // All of the role's slots share one GPU.
-            role.needs.gpu_share = (WHOLE / role.slots.max(1)).max(1);
+            role.needs.gpu_share = share;
         }
         (reduced, event)
     })
