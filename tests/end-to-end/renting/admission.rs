@@ -28,6 +28,13 @@ async fn nothing_is_rented_without_consent_or_with_a_clouds_key() {
     let PriceLimit::Caps(caps) = quote.price_limit else { panic!("the quote has no caps") };
     assert_eq!(caps[0].dollars_per_hour, price * PriceCap::FACTOR);
 
+    // The user is asked about the caps, so they must show a `max_price` that allows more.
+    let keys = json!({ "command": "true", "cloud": "sky", "max_price": 500 });
+    let request = submission(&rig, &mut client, keys).await;
+    let quote = client.call(&QuoteJobs(request.batch)).await.unwrap();
+    let PriceLimit::Caps(caps) = quote.price_limit else { panic!("the quote has no caps") };
+    assert_eq!(caps[0].dollars_per_hour, 500.0);
+
     let keys = json!({ "command": "true", "cloud": "sky", "secrets": "VAST_API_KEY" });
     let mut request = submission(&rig, &mut client, keys).await;
     request.consent = Some(PriceLimit::Any);

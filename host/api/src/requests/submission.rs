@@ -76,7 +76,8 @@ pub struct PriceCap {
 }
 
 impl PriceCap {
-    /// When a quoted offer is gone, its replacement may cost this many times as much.
+    /// When a quoted offer is gone, its replacement may cost this many times as much, unless the
+    /// job has a `max_price`.
     pub const FACTOR: f64 = 1.5;
 }
 

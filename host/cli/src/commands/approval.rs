@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use dialoguer::Confirm;
-use schedhost_api::requests::{PriceCap, PriceLimit, Quote, QuoteJobs, SubmitJobs};
+use schedhost_api::requests::{PriceLimit, Quote, QuoteJobs, SubmitJobs};
+use schedhost_core::dollars;
 
 use crate::{
     output::{
@@ -61,14 +62,24 @@ fn ask(quote: &Quote) -> Result<()> {
         terminal::is_interactive(),
         "nothing was rented; add --yes to agree to this, or set `total` in schedhost.toml's [budget]"
     );
-    let question = if quote.rentals.is_empty() {
-        "Rent when they are needed, at any price up to `max_price`?".into()
-    } else {
-        format!(
-            "Rent these, or in their place others at up to {} times the price?",
-            PriceCap::FACTOR
-        )
-    };
+    let question = question(&quote.price_limit);
     ensure!(Confirm::new().with_prompt(question).default(false).interact()?, "nothing was rented");
     Ok(())
+}
+
+/// Returns the question, which names the highest price that the answer allows.
+fn question(limit: &PriceLimit) -> String {
+    let highest = match limit {
+        PriceLimit::Caps(caps) => caps.iter().map(|cap| cap.dollars_per_hour).reduce(f64::max),
+        PriceLimit::Free | PriceLimit::Any => None,
+    };
+    match highest {
+        Some(price) => {
+            format!(
+                "Rent these, or in their place others at up to {} an hour each?",
+                dollars(price)
+            )
+        }
+        None => "Rent when they are needed, at any price unless the job has a `max_price`?".into(),
+    }
 }

@@ -94,7 +94,8 @@ async fn make_plan(engine: &EngineHandle, drafts: &[Draft]) -> Result<Plan> {
 fn price_caps(plan: &Plan) -> Vec<PriceCap> {
     let cap = |rental: &Rental| {
         let Role { needs, requirements, .. } = plan.role_of(rental)?.clone();
-        Some(PriceCap { needs, requirements, dollars_per_hour: rental.price * PriceCap::FACTOR })
+        let dollars_per_hour = requirements.max_price.unwrap_or(rental.price * PriceCap::FACTOR);
+        Some(PriceCap { needs, requirements, dollars_per_hour })
     };
     plan.rentals.iter().filter_map(cap).collect()
 }
