@@ -73,11 +73,19 @@ impl Cloud for Provider {
     /// Rents a machine. Never retry here: after an unknown outcome, the host looks for the label in
     /// `list`.
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
+        // The watchdog ends the bill of a machine that is left idle while the user is away.
+        let watchdog = order.watchdog_script(
+            "stop_machine() { provider-cli stop --self; }
+             destroy_machine() { provider-cli delete --self; }
+             login_home() { echo /root; }",
+        );
         let body = json!({
             "name": order.label,
             "size": order.offer.id,
             "ssh_key": order.public_key,
-            "delete_at": order.expiry.map(|milliseconds| milliseconds / 1000),
+            "boot_script": format!("#!/bin/sh\n{watchdog}"),
+            // A machine that was deleted at its expiry would take the job's results with it.
+            "stop_at": order.expiry.map(|milliseconds| milliseconds / 1000),
         });
         match self.request("POST", "servers").json(&body).send()? {
             response if response.status == 409 => Err(Fault::Unavailable(response.excerpt())),
@@ -107,7 +115,7 @@ impl Cloud for Provider {
     }
 
     fn start(&self, handle: &str, _now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault> {
-        let body = json!({ "delete_at": expiry.map(|milliseconds| milliseconds / 1000) });
+        let body = json!({ "stop_at": expiry.map(|milliseconds| milliseconds / 1000) });
         let request = self.request("POST", &format!("servers/{handle}/start")).json(&body);
         checked(request.send()?).map(drop)
     }
@@ -143,7 +151,7 @@ impl From<Size> for Offer {
             gpu_model: size.gpu_model,
             vram_mib: size.vram_gib * 1024,
             disk_gb: 100,
-            // This provider has `delete_at`. For one that has not, see `Order::watchdog_script`.
+            // This provider has `stop_at`. For one with no time limit, use `Enforcer::Watchdog`.
             enforcer: Enforcer::Provider,
             ..Self::new(size.name, size.dollars_per_hour)
         }
@@ -187,7 +195,7 @@ mod tests {
             "vram_gib": 24, "dollars_per_hour": 0.4,
         });
         // The script answers in the provider's place, and panics at any other request.
-        let _script = Script::new()
+        let script = Script::new()
             .reply("GET /sizes", 200, json!([size]))
             .reply("POST /servers", 201, server(7, "schedhost-test", "booting"))
             .reply("GET /servers/7", 200, server(7, "schedhost-test", "running"))
@@ -197,6 +205,9 @@ mod tests {
         let cloud = Provider::default();
         let order = Order::sample(cloud.offers(&Query::default())?.remove(0));
         let handle = cloud.create(&order)?.handle;
+        let body = script.request(1).body_json();
+        assert_eq!(body["stop_at"], 3600);
+        assert!(body["boot_script"].to_string().contains("stop_machine()"));
         assert_eq!(cloud.poll(&handle, &order.public_key)?.routes[0].host, "192.0.2.7");
         cloud.destroy(&handle)?;
         assert_eq!(cloud.poll(&handle, &order.public_key)?.status, Status::Gone);
