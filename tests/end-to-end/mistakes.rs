@@ -148,7 +148,7 @@ fn an_unreachable_host_is_named() {
     world.configure(&format!("[machines.lab]\nssh = 'me@127.0.0.1:{port}'"));
     world.sh(&[], "true").exits(1).says(&[
         "needs 1 CPU, which",
-        "lab is unreachable: me@",
+        "lab is unreachable: ",
         "refused",
     ]);
     world.assert_nothing_left();

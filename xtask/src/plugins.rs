@@ -120,8 +120,8 @@ fn hashes(root: &Path) -> Result<String> {
 }
 
 fn hash_tree(hasher: &mut blake3::Hasher, root: &Path, path: &Path) -> Result<()> {
-    // An example may have been built in its own folder, and that output is not a source.
-    if path.ends_with("target") {
+    // An example may have been built in its own folder. Neither that output nor a README is a source.
+    if path.ends_with("target") || path.ends_with("README.md") {
         return Ok(());
     }
     if path.is_dir() {

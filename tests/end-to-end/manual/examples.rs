@@ -43,14 +43,8 @@ fn the_readmes_commands_run_on_two_machines_and_a_rented_one() {
     rig.write("train.py", &format!("import numpy\nmodel = dict(w=numpy.ones(2))\n{rounds}"));
     rig.write("ddp.py", include_str!("../scripts/ddp.py"));
 
-    // The Compose command is skipped because its default image would come from a registry. The
-    // Compose tests cover it with an image of their own.
-    let lines = commands(&readme).into_iter().filter(|line| !line.contains(&"compose".into()));
-    for line in lines {
-        let words = line.iter().map(String::as_str);
-        // `doctor --rent` always asks for consent, and there is no terminal here.
-        let consent = line.contains(&"--rent".into()).then_some("--yes");
-        rig.ok(&words.chain(consent).collect_vec());
+    for line in commands(&readme) {
+        rig.ok(&line.iter().map(String::as_str).collect_vec());
     }
     rig.ok(&["wait", "long"]);
     assert!(rig.jobs().len() >= 5 && rig.jobs().iter().all(|job| job["state"] == "succeeded"));

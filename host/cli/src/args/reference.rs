@@ -13,7 +13,7 @@ const INTRODUCTION: &str = "\
 <!-- `cargo xtask docs` writes this page from the --help text in host/cli/src/args. -->
 
 This page lists every command and flag, as `schedhost COMMAND --help` does.
-[Using the command line](command-line.md) explains what the commands have in common, such as how
+[Command-line behaviour](command-line.md) explains what the commands have in common, such as how
 they select jobs and what their exit statuses mean. Most flags of `run` set a
 [key of the job](configuration.md#jobs).
 ";

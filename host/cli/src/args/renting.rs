@@ -94,7 +94,7 @@ pub struct Rentals {
 
 #[derive(Args)]
 pub struct Down {
-    /// Also destroy the machines of all your other projects, which are found by their labels
+    /// Also destroy your other projects' machines on this project's clouds, found by their labels
     #[arg(long)]
     pub all: bool,
     /// Search this cloud too

@@ -13,7 +13,7 @@ pub struct Format {
 
 #[derive(Args)]
 pub struct JobSelector {
-    /// Job ids or names. A name selects its latest submission, and any of its jobs that have not ended
+    /// Job ids or names. A sweep's name selects all its jobs
     #[arg(value_name = "JOB")]
     pub names: Vec<String>,
     /// Select only jobs that have this tag; with several, a job must have all

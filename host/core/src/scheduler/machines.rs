@@ -35,7 +35,6 @@ pub(super) fn came_up(driver: &mut Driver, name: &str, capacity: Capacity) {
 }
 
 pub(super) fn went_down(driver: &mut Driver, name: &str, why: String) {
-    let why = without_name(name, &why).unwrap_or(why);
     let now = driver.context.now();
     let ledger = &mut driver.context.cluster.ledger;
     let provisioner = &mut driver.rentals.provisioner;
@@ -88,11 +87,4 @@ fn tell_jobs_on(context: &mut Context, name: &str, event: &EventKind) {
     for id in context.jobs_on(name) {
         context.outbox.add_event(id, event.clone());
     }
-}
-
-/// Turns `lab1 (me@host port 22): cause` into `me@host port 22: cause`, because every message that
-/// quotes the cause has named the machine already.
-fn without_name(name: &str, why: &str) -> Option<String> {
-    let (address, rest) = why.strip_prefix(name)?.strip_prefix(" (")?.split_once(')')?;
-    Some(format!("{address}{rest}"))
 }

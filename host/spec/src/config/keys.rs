@@ -41,18 +41,21 @@ job_keys! {
         /// A table for each [kind of member](#roles), in a job that has several kinds.
         roles: IndexMap<String, Role> {}
         /// What happens when a [member is lost](../concepts/roles.md#lost-members): `"restart"`,
-        /// `"replace"` or `"continue"`.
+        /// `"replace"` or `"continue"`. For a role with `follows_checkpoint`, the default is
+        /// `"replace"`.
         on_loss: Option<LossRule> {
             default: r#""restart""#,
             role: Option<LossRule> => replace,
         }
         /// The [GPUs](../concepts/resources.md#gpus) for each member: a count, a share of one GPU
-        /// such as `0.5`, or `"auto"`. If you give `gpu` or `vram`, the default is 1.
+        /// such as `0.5`, or `"auto"`. The default is 1 if you give `gpu` or `vram`, and `"auto"`
+        /// for a `script`.
         gpus: Option<Gpus> {
             default: "0",
             role: Option<Gpus> => replace,
             flag:
-                /// GPUs for each member: a count, a share of one GPU, or `auto` [default: 0]
+                /// GPUs for each member: a count, a share of one GPU, or `auto`
+                /// [default: 0; 1 with --gpu or --vram; auto with --script]
                 #[arg(long, value_name = "N")]
                 Option<Gpus> => replace,
         }
@@ -371,7 +374,7 @@ job_keys! {
         compress: Option<Compress> {
             default: r#""none""#,
             flag:
-                /// Send each round's changes in this type, instead of whole weights [default: none]
+                /// Send each round's changes in this type, instead of the weights themselves [default: none]
                 #[arg(long, value_name = "TYPE")]
                 Option<Compress> => replace,
         }
@@ -435,7 +438,7 @@ job_keys! {
                 #[arg(long, value_name = "DOLLARS")]
                 Option<Dollars> => replace,
         }
-        /// The size of the disk to rent with each machine. The default is the cloud adapter's.
+        /// The size of the disk to rent with each machine. By default the cloud adapter chooses.
         disk: Option<Memory> {
             role: Option<Memory> => replace,
             flag:
@@ -443,7 +446,7 @@ job_keys! {
                 #[arg(long, value_name = "GB")]
                 Option<Memory> => replace,
         }
-        /// The image that rented machines start from. The default is the cloud adapter's. If the
+        /// The image that rented machines start from. By default the cloud adapter chooses. If the
         /// job rents nothing, each launcher that has an `image` setting gets it, such as
         /// [`docker`](../concepts/containers.md).
         image: Option<String> {

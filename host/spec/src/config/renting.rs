@@ -64,9 +64,9 @@ pub struct Cloud {
     /// For how long schedhost looks for a machine after its order got no answer.
     #[schemars(extend("default" = "90s"))]
     pub settle: Option<Period>,
-    /// The interval at which schedhost asks about a machine that is starting or being destroyed. It
-    /// compares the provider's list of machines with its own records at start-up, and at three
-    /// times this interval.
+    /// The interval at which schedhost asks about a machine that is starting or being destroyed.
+    /// Once in every three intervals, and at start-up, it also compares the provider's list of
+    /// machines with its own records.
     #[schemars(extend("default" = "10s"))]
     pub poll: Option<Period>,
     /// The lowest reliability, from 0 to 1, that an offer may have. It applies only to offers that

@@ -117,7 +117,7 @@ fn type_of(key: &Value) -> String {
     let candidates = ["/anyOf/0/$ref", "/allOf/0/$ref", "/$ref", "/type/0", "/type"];
     let name = candidates.iter().find_map(|pointer| key.pointer(pointer)?.as_str());
     let word = match name.map(|name| name.trim_start_matches("#/definitions/")) {
-        None => "see the meaning",
+        None => "several",
         Some(name) if name.ends_with("List") || name == "array" => "list",
         Some("Period") => "time",
         Some("Memory") => "size",
@@ -125,7 +125,8 @@ fn type_of(key: &Value) -> String {
         Some("ProjectPath") => "path",
         Some("Command") => "string or list",
         Some("Nodes") => "integer or table",
-        Some("Amount" | "Gpus") => "number",
+        Some("Gpus") => "number or string",
+        Some("Amount") => "number",
         Some("Compress" | "LossRule" | "Outer" | "Variable") => "string",
         Some("Budget" | "CredentialTable" | "Job" | "Policy" | "object") => "table",
         Some(name @ ("boolean" | "integer" | "string")) => name,
