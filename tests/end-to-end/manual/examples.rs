@@ -75,6 +75,8 @@ fn every_config_is_accepted() {
         for block in page.blocks_in("toml").filter(|block| block.attribute.is_empty()) {
             let world = World::new();
             world.write(world.home().join("owt/part"), "");
+            world.write("requirements/gpu.txt", "");
+            world.write("raw/part", "");
             for name in ["my_cloud.wasm", "lambda.wasm"] {
                 fs::copy(checkout().join(LAMBDA), world.project().join(name)).unwrap();
             }

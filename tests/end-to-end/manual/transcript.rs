@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 use regex::Regex;
 
-/// Matches what differs from run to run: a hash or a random id, or a number with its unit of time
-/// or size, since a slow run says "1.2 s" where a quick one says "900 ms".
+/// Matches what differs from run to run: a hash, whether a detached job has started yet, or a
+/// number with its unit, since a slow run says "1.2s" where a quick one says "900ms".
 static VARYING: LazyLock<Regex> = LazyLock::new(|| {
     let unit = r"( ?(µs|ms|s|min|m|h|B|[kKMGT]i?B)\b)?";
     let number = format!(r"\d+([.,]\d+)*(e-?\d+)?{unit}");
-    Regex::new(&format!(r"\b[0-9a-f]{{6,}}\b|{number}( {number})*")).unwrap()
+    Regex::new(&format!(r"\b[0-9a-f]{{6,}}\b|is (queued|running)$|{number}( {number})*")).unwrap()
 });
 
 /// Returns the lines of `shown` that are not in `printed`. The order does not count, because the
