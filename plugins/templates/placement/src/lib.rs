@@ -1,4 +1,6 @@
-//! Starts the jobs that need the fewest GPUs first.
+//! Among jobs of the same priority, starts those that need the fewest GPUs first.
+
+use std::cmp::Reverse;
 
 use schedhost_sdk::placement::{Cluster, Job, Policy};
 
@@ -16,16 +18,24 @@ impl Policy for Smallest {
         // Running jobs that have lost a member come first.
         cluster.refill();
 
-        let mut queue: Vec<_> = cluster.queue().map(|job| (gpus(job), job.id)).collect();
+        let key = |job: &Job| (Reverse(job.priority), gpus(job), job.id);
+        let mut queue: Vec<_> = cluster.queue().map(key).collect();
         queue.sort();
-        for (_, id) in queue {
+        let mut ids = queue.into_iter().map(|(_, _, id)| id);
+        for id in ids.by_ref() {
             if self.max_running.is_some_and(|most| cluster.running().count() >= most) {
-                return cluster.explain(id, "is next, but max_running is reached");
+                cluster.explain(id, "is next, but max_running is reached");
+                break;
             }
             if !cluster.try_start(id) {
-                return cluster.explain(id, "is next, and waits for room");
+                cluster.explain(id, "is next, and waits for room");
+                break;
             }
             schedhost_sdk::info!("started job {id}");
+        }
+        // A reason stays until it is replaced, so a job that was next before needs a new one.
+        for id in ids {
+            cluster.explain(id, "waits for its turn");
         }
     }
 }
@@ -50,6 +60,13 @@ mod tests {
         bench.finish(2);
         bench.finish(3);
         assert_eq!(bench.running(), [1]);
+    }
+
+    #[test]
+    fn priority_comes_before_size() {
+        let mut bench = Bench::new(Smallest::default(), [machine("lab", 4)]);
+        bench.submit([job(1).gpus(1), job(2).gpus(4).priority(1)]);
+        assert_eq!(bench.running(), [2]);
     }
 
     #[test]
