@@ -148,3 +148,16 @@ fn rules(table: &config::Cloud) -> Result<CloudRules, (&'static str, &'static st
         ..default
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::documented;
+
+    #[test]
+    fn the_documented_defaults_are_the_real_ones() {
+        let documented: config::Cloud = documented::defaults("Cloud");
+        assert!(documented.boot.is_some());
+        assert_eq!(rules(&documented), rules(&config::Cloud::default()));
+    }
+}

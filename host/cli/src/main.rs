@@ -6,6 +6,8 @@ mod clouds;
 mod commands;
 mod configuration;
 mod connection;
+#[cfg(test)]
+mod documented;
 mod drafting;
 mod follow;
 mod git;

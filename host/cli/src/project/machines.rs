@@ -86,3 +86,20 @@ fn parse_ignored(value: Option<Value>) -> Result<IgnoredGpuProcesses, String> {
         r#"give true, a size such as "2 GB", or a list of programs such as ["ollama"]"#.to_owned()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::documented;
+
+    #[test]
+    fn the_documented_defaults_are_the_real_ones() {
+        let spec = |table| {
+            let table = Machine { ssh: Some("lab".into()), ..table };
+            machine_spec("lab", table, &Source::new(String::new(), ""), Path::new("/")).unwrap()
+        };
+        let documented: Machine = documented::defaults("Machine");
+        assert!(documented.workdir.is_some());
+        assert_eq!(spec(documented), spec(Machine::default()));
+    }
+}
