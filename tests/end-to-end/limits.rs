@@ -1,4 +1,5 @@
-//! Tests that input over a limit in docs/reference/limits.md is refused before it is fully read or expanded.
+//! Tests that input over a limit in docs/reference/limits.md is refused before it is fully read or
+//! expanded.
 
 mod disks;
 mod hostile;

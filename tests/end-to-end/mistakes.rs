@@ -146,11 +146,7 @@ fn an_unreachable_host_is_named() {
     let world = World::new();
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     world.configure(&format!("[machines.lab]\nssh = 'me@127.0.0.1:{port}'"));
-    world.sh(&[], "true").exits(1).says(&[
-        "needs 1 CPU, which",
-        "lab is unreachable: ",
-        "refused",
-    ]);
+    world.sh(&[], "true").exits(1).says(&["needs 1 CPU, which", "lab is unreachable: ", "refused"]);
     world.assert_nothing_left();
 }
 

@@ -279,7 +279,7 @@ fn kills_and_cuts_at_random_moments_change_no_round() {
     host.finish().exits(0);
 
     let job = world.job("count");
-    assert!(fault_count >= 3, "{fault_count} blows show too little");
+    assert!(fault_count >= 3, "{fault_count} faults show too little");
     assert_eq!((workers(&job), begun()), (json!(vec![2; ROUNDS]), 2 * ROUNDS));
     assert_model_is(&job, ROUNDS as f64 * 5.0 / 3.0);
 }

@@ -120,7 +120,8 @@ fn hashes(root: &Path) -> Result<String> {
 }
 
 fn hash_tree(hasher: &mut blake3::Hasher, root: &Path, path: &Path) -> Result<()> {
-    // An example may have been built in its own folder. Neither that output nor a README is a source.
+    // An example may have been built in its own folder. Neither that output nor a README is a
+    // source.
     if path.ends_with("target") || path.ends_with("README.md") {
         return Ok(());
     }

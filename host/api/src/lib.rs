@@ -1,8 +1,8 @@
 //! The daemon's API: typed requests, the views that answer them, and a client.
 //!
 //! The API is HTTP/1.1 over any byte stream. Each request is a type that implements [`Request`], and
-//! is posted as JSON to that type's path. `docs/contributing/api.md` lists them. Both ends must be of the same
-//! version.
+//! is posted as JSON to that type's path. `docs/contributing/api.md` lists them. Both ends must be
+//! of the same version.
 
 mod client;
 mod configuration;

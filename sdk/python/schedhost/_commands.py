@@ -1,4 +1,4 @@
-"""The commands that the host sends a worker, as docs/contributing/worker-protocol.md describes them."""
+"""The commands that the host sends a worker: see docs/contributing/worker-protocol.md."""
 
 from __future__ import annotations
 

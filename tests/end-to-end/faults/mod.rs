@@ -1,4 +1,5 @@
-//! Injects random `kill -9`s and network cuts during a mixed workload: see docs/contributing/faults.md.
+//! Injects random `kill -9`s and network cuts during a mixed workload: see
+//! docs/contributing/faults.md.
 //!
 //! `injection` causes the faults, and `ledger` checks what the jobs themselves have recorded.
 
@@ -29,7 +30,7 @@ use crate::{
 };
 
 // Each setting is the name of an environment variable and its default value.
-const FAULT_COUNT: (&str, u64) = ("SCHEDHOST_TEST_BLOWS", 12);
+const FAULT_COUNT: (&str, u64) = ("SCHEDHOST_TEST_FAULTS", 12);
 const SEED: (&str, u64) = ("SCHEDHOST_TEST_SEED", 1);
 
 const MACHINES: [&str; 2] = ["a", "b"];
@@ -76,7 +77,7 @@ fn kills_and_cuts_during_a_mixed_workload_break_no_invariant() {
     let setting = |(name, default)| env::var(name).map_or(default, |text| text.parse().unwrap());
     let fault_count = setting(FAULT_COUNT);
     let seed = setting(SEED);
-    println!("to repeat: cargo xtask faults real --blows {fault_count} --seed {seed}");
+    println!("to repeat: cargo xtask faults real --faults {fault_count} --seed {seed}");
 
     let began = Instant::now();
     let mut campaign = Campaign::new(world, seed);

@@ -31,8 +31,8 @@ pub enum Faults {
     Real {
         /// How many times
         #[arg(long, default_value_t = 200)]
-        blows: u64,
-        /// Chooses the blows and their order
+        faults: u64,
+        /// Chooses the faults and their order
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
@@ -45,11 +45,11 @@ pub fn run(faults: Faults) -> Result<()> {
             simulation::run(&format!("{first}..{}", first.saturating_add(seeds)))
         }
         Faults::Plant => mutants::try_each(),
-        Faults::Real { blows, seed } => tools::run(
+        Faults::Real { faults, seed } => tools::run(
             tools::cargo("test --locked --workspace --test end-to-end -- faults:: --nocapture")
                 .env("SCHEDHOST_TEST_PYTHON", tools::venv("numpy", &["numpy"])?)
                 .env("SCHEDHOST_TEST_ALL", "1")
-                .env("SCHEDHOST_TEST_BLOWS", blows.to_string())
+                .env("SCHEDHOST_TEST_FAULTS", faults.to_string())
                 .env("SCHEDHOST_TEST_SEED", seed.to_string()),
         ),
     }

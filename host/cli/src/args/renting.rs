@@ -71,7 +71,8 @@ pub struct Doctor {
     /// Rent the machine without asking
     #[arg(short, long, requires = "rent")]
     pub yes: bool,
-    /// Where to write the recording of the provider's replies [default: doctor-CLOUD.recording.json]
+    /// Where to write the recording of the provider's replies [default:
+    /// doctor-CLOUD.recording.json]
     #[arg(long, value_name = "FILE", requires = "rent")]
     pub record: Option<PathBuf>,
     /// Replace the recording's file even if it is not an earlier recording

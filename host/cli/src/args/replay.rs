@@ -8,7 +8,8 @@ use super::Format;
 
 #[derive(Args)]
 pub struct Replay {
-    /// A CSV file with a row for each job: submit_time, model_name, batch_size, iterations, gpu_requests, priority
+    /// A CSV file with a row for each job: submit_time, model_name, batch_size, iterations,
+    /// gpu_requests, priority
     #[arg(value_name = "TRACE.csv")]
     pub trace: PathBuf,
     /// Where to write the throughputs [default: results/TRACE_results.csv]

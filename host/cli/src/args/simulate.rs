@@ -49,7 +49,8 @@ pub struct Trace {
     /// How long a preempted job holds its GPUs before it works again, such as 30s
     #[arg(long, value_name = "TIME", value_parser = delay, default_value = "0")]
     pub preemption_cost: Duration,
-    /// Read a field from this column. The fields are submit, duration, gpus, name, priority and estimate
+    /// Read a field from this column. The fields are submit, duration, gpus, name, priority and
+    /// estimate
     #[arg(long = "column", value_name = "FIELD=COLUMN", value_delimiter = ',')]
     pub columns: Vec<Mapping>,
     /// The unit of numeric submission times: seconds, or days as in a spreadsheet

@@ -220,7 +220,8 @@ job_keys! {
         /// default schedhost downloads all that the job wrote. With `[]` it downloads nothing.
         outputs: Option<Many<ProjectPath>> {
             flag:
-                /// Download this file or folder when the job ends, instead of all that the job wrote
+                /// Download this file or folder when the job ends, instead of all that the job
+                /// wrote
                 #[arg(long = "output", value_name = "PATH")]
                 Vec<ProjectPath> => append_to_optional,
         }
@@ -331,7 +332,8 @@ job_keys! {
         /// [the others](../concepts/local-sgd.md#unequal-machines).
         quorum: Option<NonZero<u16>> {
             flag:
-                /// Once this many workers have sent their weights, wait only --round-grace for the rest
+                /// Once this many workers have sent their weights, wait only --round-grace for the
+                /// rest
                 #[arg(long, value_name = "N")]
                 Option<NonZero<u16>> => replace,
         }
@@ -339,7 +341,8 @@ job_keys! {
         /// quarter of the time that the quorum took, and at least a second.
         round_grace: Option<Period> {
             flag:
-                /// How long to wait after the quorum [default: a quarter of the time that the quorum took, and at least 1s]
+                /// How long to wait after the quorum [default: a quarter of the time that the
+                /// quorum took, and at least 1s]
                 #[arg(long, value_name = "TIME")]
                 Option<Period> => replace,
         }
@@ -374,7 +377,8 @@ job_keys! {
         compress: Option<Compress> {
             default: r#""none""#,
             flag:
-                /// Send each round's changes in this type, instead of the weights themselves [default: none]
+                /// Send each round's changes in this type, instead of the weights themselves
+                /// [default: none]
                 #[arg(long, value_name = "TYPE")]
                 Option<Compress> => replace,
         }
@@ -415,7 +419,8 @@ job_keys! {
         cloud: Many<String> {
             role: Option<Many<String>> => replace_whole,
             flag:
-                /// Rent on this cloud: vast, gce, compose or one that the config names; may be repeated
+                /// Rent on this cloud: vast, gce, compose or one that the config names; may be
+                /// repeated
                 #[arg(long, value_name = "NAME")]
                 Vec<String> => replace_list,
         }
@@ -452,7 +457,8 @@ job_keys! {
         image: Option<String> {
             role: Option<String> => replace,
             flag:
-                /// The image that rented machines start from; without a cloud, the image for `--launcher docker`
+                /// The image that rented machines start from; without a cloud, the image for
+                /// `--launcher docker`
                 #[arg(long, visible_alias = "docker-image")]
                 Option<String> => replace,
         }
@@ -479,8 +485,8 @@ job_keys! {
         /// Whether this is a leading role. The job ends when all its leading roles have ended.
         leads: Option<bool> { default: "false", }
         /// Whether the role's members receive the job's
-        /// [checkpoint](../concepts/checkpoints.md#roles-that-follow-the-checkpoint) each time that it changes. Such
-        /// a role does not inherit `resume_args`.
+        /// [checkpoint](../concepts/checkpoints.md#roles-that-follow-the-checkpoint) each time that
+        /// it changes. Such a role does not inherit `resume_args`.
         follows_checkpoint: bool { default: "false", }
         /// How long a role with `follows_checkpoint` has to end by itself, once it has received the
         /// last checkpoint.

@@ -65,7 +65,8 @@ pub struct Machine {
     pub memory: Option<Memory>,
     /// How many GPUs jobs may use. By default they may use all that schedhost detects.
     pub gpus: Option<u8>,
-    /// Which GPUs jobs may use, by index, such as `[2, 3]`. If `gpus` is given too, it must be their number.
+    /// Which GPUs jobs may use, by index, such as `[2, 3]`. If `gpus` is given too, it must be
+    /// their number.
     pub devices: Option<Vec<u32>>,
     /// Which of other people's processes [do not make a GPU busy](../concepts/resources.md#gpus): a
     /// list of program names, a size of GPU memory, or `true` for all. By default only a desktop's

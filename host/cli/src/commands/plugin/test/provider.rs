@@ -37,7 +37,8 @@ const MADE_UP_KEY: (&str, &str) = ("SCHEDHOST_MADE_UP_KEY", "a-key-that-schedhos
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "For a cloud adapter")]
 pub struct Provision {
-    /// Replay this recording [default: FILE.recording.json beside FILE.wasm, or a built-in adapter's own]
+    /// Replay this recording [default: FILE.recording.json beside FILE.wasm, or a built-in
+    /// adapter's own]
     #[arg(long, value_name = "FILE", conflicts_with = "provider")]
     recording: Option<PathBuf>,
     #[command(flatten)]
