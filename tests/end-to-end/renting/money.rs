@@ -69,6 +69,20 @@ fn wait_applies_a_raised_total() {
 }
 
 #[test]
+fn the_plan_names_a_job_whose_price_it_does_not_limit() {
+    let rig = rig!(Vast);
+    rig.add_cloud("", None);
+    rig.configure(
+        "[budget]\nmachines = 1\n\
+         [jobs.first]\ncommand = 'true'\ncloud = 'sky'\ngpus = 1\n\
+         [jobs.second]\ncommand = 'true'\ncloud = 'sky'\ngpus = 1\ndisk = 40",
+    );
+    rig.run(&["run"]).exits(2).says(&["job second may rent later at any price"]);
+    let limited = rig.run(&["run", "--max-price", "50"]).exits(2).says(&["add --yes"]);
+    assert!(!limited.stderr.contains("any price"), "{}", limited.stderr);
+}
+
+#[test]
 fn a_machine_that_costs_more_than_its_order_is_destroyed_unused() {
     let rig = rig!(Vast).with_job("command = 'echo $SCHEDHOST_MACHINE > @OUT@/ran'");
     rig.cloud.fault(json!({ "call": "create", "kind": "hold_before" }));

@@ -43,7 +43,11 @@ pub(crate) async fn quote(
         without_optional_gpus,
     };
     if !plan.is_free() {
-        quote.price_limit = PriceLimit::Caps(price_caps(&plan));
+        let caps = price_caps(&plan);
+        if quote.needs_consent && !caps.is_empty() {
+            quote.warnings.extend(uncapped_job_warning(&drafts, &caps));
+        }
+        quote.price_limit = PriceLimit::Caps(caps);
         quote.warnings.extend(plan.check_leases().map_err(ApiError::invalid)?);
         quote.warnings.extend(plan.unused_gpu_warning());
     }
@@ -98,6 +102,26 @@ fn price_caps(plan: &Plan) -> Vec<PriceCap> {
         Some(PriceCap { needs, requirements, dollars_per_hour })
     };
     plan.rentals.iter().filter_map(cap).collect()
+}
+
+/// Warns of the jobs that rent only later, since the plan has no price from which to cap them.
+fn uncapped_job_warning(drafts: &[Draft], caps: &[PriceCap]) -> Option<String> {
+    let is_uncapped = |role: &Role| {
+        let requirements = &role.requirements;
+        !requirements.clouds.is_empty()
+            && requirements.max_price.or(highest_cap(caps, role)).is_none()
+    };
+    let specs = drafts.iter().flat_map(|draft| &draft.specs);
+    let mut uncapped = specs.filter(|spec| spec.roles.iter().any(is_uncapped));
+    let name = &uncapped.next()?.name;
+    let others = match uncapped.count() {
+        0 => String::new(),
+        count => format!(" (and {count} more)"),
+    };
+    Some(format!(
+        "job {name}{others} may rent later at any price, because the plan has no machine for it; \
+         set `max_price` to limit that"
+    ))
 }
 
 fn highest_cap(caps: &[PriceCap], role: &Role) -> Option<f64> {
