@@ -43,10 +43,11 @@ pub async fn wait(folder: &Folder, jobs: &JobSelector, format: Format) -> Result
 }
 
 /// Sends the config's budget, since a rental that runs out of money tells the user to raise it and
-/// then to wait.
+/// then to wait. A budget with no total is not sent, because it could remove the only limit of
+/// jobs that another project has submitted.
 async fn apply_budget(folder: &Folder, session: &mut Session) -> Result<()> {
     let project = Project::load(folder)?;
-    if let Some(budget) = configuration::budget(&project)? {
+    if let Some(budget) = configuration::budget(&project)?.filter(|budget| budget.total.is_some()) {
         session.call(&SetBudget { project: project.folder, budget }).await?;
     }
     Ok(())
