@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::{
     page::{Block, Page},
-    transcript,
+    transcript::{self, Numbers},
 };
 use crate::{authoring, world::World};
 
@@ -38,7 +38,10 @@ pub fn follow(world: &World, path: impl AsRef<Path>) {
         print!("$ {command}\n{printed}");
         let actual = world.read(&format!("status-{index}"));
         assert_eq!(actual.trim(), status.to_string(), "the exit status of `{command}`");
-        let lines = transcript::missing_lines(shown, &printed);
+        // A simulation gives the same figures on every run.
+        let is_simulation = command.starts_with("schedhost simulate");
+        let numbers = if is_simulation { Numbers::MustMatch } else { Numbers::MayDiffer };
+        let lines = transcript::missing_lines(shown, &printed, numbers);
         missing.extend(lines.iter().map(|line| format!("`{command}` did not print: {line}")));
     }
     assert!(missing.is_empty(), "{}", missing.join("\n"));

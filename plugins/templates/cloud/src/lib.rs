@@ -153,6 +153,8 @@ impl From<Size> for Offer {
             disk_gb: 100,
             // This provider has `stop_at`. For one with no time limit, use `Enforcer::Watchdog`.
             enforcer: Enforcer::Provider,
+            // The budget relies on this price, so set it if a stopped machine's disk is billed.
+            stopped_price: 0.0,
             ..Self::new(size.name, size.dollars_per_hour)
         }
     }
