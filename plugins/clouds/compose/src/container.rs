@@ -56,14 +56,32 @@ struct Attachment {
 
 /// Returns the container as an instance, or `None` if there is no such container.
 pub fn describe(label: &str) -> Result<Option<Instance>, Fault> {
-    let Inspection { id, project, state, network } =
-        match docker::try_run("inspect", &[("label", label)])? {
-            Ok(json) => {
-                serde_json::from_str(&json).map_err(|why| docker::unexpected(why.to_string()))?
-            }
-            Err(message) if is_absent(&message) => return Ok(None),
-            Err(message) => return Err(docker::unexpected(message)),
-        };
+    inspect(label)?.map(|inspection| instance(label, inspection)).transpose()
+}
+
+/// Describes the container, and starts it if it has only been created. Compose leaves it in that
+/// state when the scheduler is killed between the two steps.
+pub fn poll(label: &str) -> Result<Option<Instance>, Fault> {
+    let Some(inspection) = inspect(label)? else { return Ok(None) };
+    if inspection.state.status == "created" && inspection.state.error.is_empty() {
+        // Docker records a failure to start in the container's state, where the next poll finds it.
+        _ = docker::try_run("start", &[("label", label)])?;
+    }
+    instance(label, inspection).map(Some)
+}
+
+fn inspect(label: &str) -> Result<Option<Inspection>, Fault> {
+    match docker::try_run("inspect", &[("label", label)])? {
+        Ok(json) => {
+            serde_json::from_str(&json).map(Some).map_err(|why| docker::unexpected(why.to_string()))
+        }
+        Err(message) if is_absent(&message) => Ok(None),
+        Err(message) => Err(docker::unexpected(message)),
+    }
+}
+
+fn instance(label: &str, inspection: Inspection) -> Result<Instance, Fault> {
+    let Inspection { id, project, state, network } = inspection;
     let handle = Handle { id, label: label.into(), project: project.unwrap_or_default() };
     let mut instance = Instance::new(&handle.id, pack(&handle), label, Status::Starting);
     instance.price = Some(0.0);
@@ -87,7 +105,7 @@ pub fn describe(label: &str) -> Result<Option<Instance>, Fault> {
         ("exited" | "dead" | "removing", _) => Status::Stopped,
         _ => Status::Unreachable,
     };
-    Ok(Some(instance))
+    Ok(instance)
 }
 
 pub fn failed(why: String) -> Status {
@@ -155,4 +173,21 @@ pub fn is_absent(message: &str) -> bool {
 /// Returns whether a removal failed because a new container has appeared since the listing.
 fn is_in_use(message: &str) -> bool {
     message.contains("active endpoints") || message.contains("in use")
+}
+
+#[cfg(test)]
+mod tests {
+    use schedhost_sdk::cloud::Script;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_container_that_was_only_created_is_started() {
+        let state = json!({ "Status": "created", "ExitCode": 0 });
+        let inspection = json!({ "Id": "c1", "State": state, "Network": {} }).to_string();
+        let script = Script::new().output("inspect", 0, &inspection, "").output("start", 0, "", "");
+        assert_eq!(poll("schedhost-a").unwrap().unwrap().status, Status::Starting);
+        assert_eq!(script.values(1), [("label".to_owned(), "schedhost-a".to_owned())]);
+    }
 }

@@ -76,7 +76,7 @@ impl Cloud for Containers {
 
     fn poll(&self, handle: &str, _: &str) -> Result<Instance, Fault> {
         let Handle { id, label, project } = unpack(handle)?;
-        if let Some(instance) = container::describe(&label)? {
+        if let Some(instance) = container::poll(&label)? {
             return Ok(instance);
         }
         // Somebody else may have removed the container, and then no `destroy` call follows.
