@@ -235,7 +235,7 @@ impl Row<'_> {
             [DecimalMark::Comma] => Ok(with_comma),
             [] if is_whole && has_comma && !is_semicolon_file => Ok(with_point),
             [] if is_whole && !has_comma && is_semicolon_file => Ok(with_comma),
-            [] if !is_whole && !has_comma => Ok(with_point),
+            [] if !is_whole && !has_comma && !is_semicolon_file => Ok(with_point),
             _ if has_comma => Err(self.error(
                 column,
                 "could have a decimal comma or a thousands separator; \

@@ -75,7 +75,7 @@ fn the_other_rows_show_what_a_comma_or_a_point_means() {
     assert_eq!(first("0;3,600;1\n0;0.5;1"), 3_600_000);
     assert_eq!(first("0;3,600;1\n0;0,5;1"), 3600);
     assert_eq!(first("0;3.600;1\n0;0,5;1"), 3_600_000);
-    assert_eq!(first("0;3.600;1"), 3600);
+    assert_eq!(first("0;3.600;1\n0;0.5;1"), 3600);
 }
 
 #[test]
@@ -135,6 +135,7 @@ fn a_bad_file_is_refused() {
         ("submit,gpus,duration\n2017-10-09 04:20+08,1,1\n2017-10-09 05:20,1,1", "some without"),
         ("submit_time,duration,gpus\n43007.3323,1,1\n43008,1,1", "--submit-unit"),
         ("submit_time,duration,gpus\n20171009,1,1", "--submit-unit"),
+        ("submit;duration;gpus\n0;360;1\n120;5.160;2", "`5.160`, which could have a thousands"),
         ("submit;duration;gpus\n0;1.5;1\n0;1,5;1\n0;1.500;1", "could have a thousands"),
     ] {
         let error = read(text, &[]).unwrap_err();
