@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-/// Snapshots that were taken by earlier versions store this rule for every [`Reserved`] path.
-const FORMER_RESERVED_RULE: &str = "a data set or the state folder";
 const SECRET_RULE: &str = "built in: it holds ";
 /// `run` names this many secret files, and counts the rest.
 const MAX_SECRETS_NAMED: usize = 10;
@@ -47,8 +45,7 @@ impl Excluded {
 
     /// Returns whether the path is one of those in `IgnoreRules::exclude`, which nothing overrides.
     pub fn is_data_or_state(&self) -> bool {
-        self.rule == FORMER_RESERVED_RULE
-            || Reserved::ALL.iter().any(|kind| self.rule == kind.rule())
+        Reserved::ALL.iter().any(|kind| self.rule == kind.rule())
     }
 
     /// Returns what the user must do to have the path sent.
