@@ -26,17 +26,9 @@ fn an_alias_behind_a_jump_host_works_as_it_does_for_ssh() {
     let world = World::new();
     let gate = world.server(&[]);
     let lab = world.server(&[]);
-    let entry = |alias: &str, server: &sshd::Sshd| {
-        let port = server.port();
-        let key = server.key();
-        let known = server.known_hosts();
-        format!(
-            "Host {alias}\n HostName 127.0.0.1\n Port {port}\n IdentityFile {key:?}\n UserKnownHostsFile {known:?}\n"
-        )
-    };
     world.write(
         world.home().join(".ssh/config"),
-        &format!("{}{} ProxyJump gate\n", entry("gate", &gate), entry("lab", &lab)),
+        &format!("{}{} ProxyJump gate\n", gate.host_block("gate"), lab.host_block("lab")),
     );
     world.configure("[machines.far]\nssh = 'lab'");
 

@@ -3,7 +3,6 @@
 use std::{fs, os::unix::fs::symlink};
 
 use itertools::Itertools;
-use schedhost_test_support::sshd::Sshd;
 use serde_json::{Value, json};
 
 use super::{page::Page, walkthrough::follow};
@@ -76,16 +75,8 @@ fn with_two_machines(page: &str) {
     require_ssh!();
     let world = gpus::with_gpus().with_programs(&require_torch!());
     let servers = ["lab1", "lab2"].map(|alias| (alias, world.server(&[])));
-    let entry = |(alias, server): &(&str, Sshd)| {
-        let port = server.port();
-        let key = server.key();
-        let known_hosts = server.known_hosts();
-        format!(
-            "Host {alias}\n HostName 127.0.0.1\n Port {port}\n IdentityFile {key:?}\n \
-             UserKnownHostsFile {known_hosts:?}\n"
-        )
-    };
-    world.write(world.home().join(".ssh/config"), &servers.iter().map(entry).join(""));
+    let config = servers.iter().map(|(alias, server)| server.host_block(alias)).join("");
+    world.write(world.home().join(".ssh/config"), &config);
     follow(&world, page);
 }
 

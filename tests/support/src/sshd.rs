@@ -90,6 +90,17 @@ impl Sshd {
         self.path("known_hosts")
     }
 
+    /// Returns a block for `~/.ssh/config` that makes `alias` reach the server.
+    pub fn host_block(&self, alias: &str) -> String {
+        let port = self.port();
+        let key = self.key();
+        let known_hosts = self.known_hosts();
+        format!(
+            "Host {alias}\n HostName 127.0.0.1\n Port {port}\n IdentityFile {key:?}\n \
+             UserKnownHostsFile {known_hosts:?}\n"
+        )
+    }
+
     /// Returns the sessions' `HOME`.
     pub fn home(&self) -> PathBuf {
         self.path("home")

@@ -66,7 +66,7 @@ pub(crate) fn apply_limit(drafts: &mut [Draft], limit: &PriceLimit) {
     {
         role.requirements.max_price = match limit {
             PriceLimit::Free => Some(0.0),
-            PriceLimit::Caps(caps) => role.requirements.max_price.or(highest_cap(caps, role)),
+            PriceLimit::Caps(caps) => capped_price(caps, role),
             PriceLimit::Any => role.requirements.max_price,
         };
     }
@@ -106,11 +106,8 @@ fn price_caps(plan: &Plan) -> Vec<PriceCap> {
 
 /// Warns of the jobs that rent only later, since the plan has no price from which to cap them.
 fn uncapped_job_warning(drafts: &[Draft], caps: &[PriceCap]) -> Option<String> {
-    let is_uncapped = |role: &Role| {
-        let requirements = &role.requirements;
-        !requirements.clouds.is_empty()
-            && requirements.max_price.or(highest_cap(caps, role)).is_none()
-    };
+    let is_uncapped =
+        |role: &Role| !role.requirements.clouds.is_empty() && capped_price(caps, role).is_none();
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
     let mut uncapped = specs.filter(|spec| spec.roles.iter().any(is_uncapped));
     let name = &uncapped.next()?.name;
@@ -124,8 +121,9 @@ fn uncapped_job_warning(drafts: &[Draft], caps: &[PriceCap]) -> Option<String> {
     ))
 }
 
-fn highest_cap(caps: &[PriceCap], role: &Role) -> Option<f64> {
+/// Returns the most that the role may pay: its own `max_price`, or else the highest of its caps.
+fn capped_price(caps: &[PriceCap], role: &Role) -> Option<f64> {
     let alike =
         caps.iter().filter(|cap| cap.needs == role.needs && cap.requirements == role.requirements);
-    alike.map(|cap| cap.dollars_per_hour).reduce(f64::max)
+    role.requirements.max_price.or(alike.map(|cap| cap.dollars_per_hour).reduce(f64::max))
 }

@@ -21,6 +21,7 @@ fn the_schema_is_current() {
             *text = link.replace_all(&text.replace('\n', " "), "$1").into_owned();
         }
     };
+    // Draft 7 is the latest that the common TOML editors support.
     let mut schema =
         schema(SchemaSettings::draft07().with_transform(RecursiveTransform(remove_links)));
     // Another crate's features can make JSON maps keep their order, which must not change the file.
@@ -49,7 +50,6 @@ fn the_page_is_current() {
     expect_file![path].assert_eq(&current);
 }
 
-/// Draft 7 is the latest that the common TOML editors support.
 fn schema(settings: SchemaSettings) -> Value {
     settings.into_generator().into_root_schema_for::<Config>().to_value()
 }
