@@ -1,11 +1,13 @@
 //! The project's development tasks: see `cargo xtask --help`.
 
+mod agent;
 mod bench;
 mod docs;
 mod faults;
 mod installation;
 mod lint;
 mod plugins;
+mod sources;
 mod structure;
 mod test;
 mod tools;
@@ -20,6 +22,8 @@ enum Task {
         /// Only these, by their folders' names
         names: Vec<String>,
     },
+    /// Rebuild the embedded agents, setting up their toolchain if there is none
+    Agent(agent::Options),
     /// Regenerate the references of the commands and the config, and the JSON Schema
     Docs,
     /// Set up what the tests need, run them, and name the suites that were skipped
@@ -51,6 +55,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
+        Task::Agent(options) => agent::rebuild(&options),
         Task::Docs => docs::regenerate(),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Faults(faults) => faults::run(faults),

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use wit_component::ComponentEncoder;
 
-use crate::tools::{self, WASM_TARGET};
+use crate::{
+    sources::{self, sorted_entries},
+    tools::{self, WASM_TARGET},
+};
 
 /// This file has one line for each plugin, with a hash of what the plugin was built from.
 const HASHES: &str = "plugins/built-from.txt";
@@ -42,7 +45,8 @@ pub fn rebuild(names: &[String]) -> Result<()> {
         for plugin in members {
             cargo.arg("--package").arg(package(&root.join(plugin))?);
         }
-        tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", path_remapping(&root)?))?;
+        let flags = sources::path_remapping(&[tools::root()])?.join("\x1f");
+        tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags))?;
     }
 
     let modules = target.join(WASM_TARGET).join("release");
@@ -86,14 +90,6 @@ fn workspaces() -> Result<Vec<PathBuf>> {
     Ok(["sdk/rust", "plugins"].map(PathBuf::from).into_iter().chain(examples).collect())
 }
 
-/// Returns rustc flags that keep the builder's own folders out of the plugins' panic messages.
-fn path_remapping(root: &Path) -> Result<String> {
-    let registries = sorted_entries(&tools::cargo_home()?.join("registry/src"))?;
-    let folders = registries.iter().map(PathBuf::as_path).chain([root]);
-    let flags = folders.map(|folder| format!("--remap-path-prefix={}=", folder.display()));
-    Ok(flags.collect::<Vec<_>>().join("\x1f"))
-}
-
 /// Returns each plugin's folder, relative to `root`. A plugin's component is next to its folder.
 fn crates(root: &Path) -> Result<Vec<PathBuf>> {
     let mut crates = Vec::new();
@@ -109,37 +105,11 @@ fn crates(root: &Path) -> Result<Vec<PathBuf>> {
 /// Returns one line for each plugin, with a hash of its sources and its component together.
 fn hashes(root: &Path) -> Result<String> {
     let line = |plugin: &PathBuf| {
-        let mut hasher = blake3::Hasher::new();
         let component = plugin.with_extension("wasm");
-        for path in SHARED_SOURCES.map(Path::new).into_iter().chain([&**plugin, &component]) {
-            hash_tree(&mut hasher, root, &root.join(path))?;
-        }
-        Ok(format!("{} {}\n", hasher.finalize(), component.display()))
+        let paths = SHARED_SOURCES.map(Path::new).into_iter().chain([&**plugin, &component]);
+        Ok(format!("{} {}\n", sources::hash(paths)?, component.display()))
     };
     crates(root)?.iter().map(line).collect()
-}
-
-fn hash_tree(hasher: &mut blake3::Hasher, root: &Path, path: &Path) -> Result<()> {
-    // An example may have been built in its own folder. Neither that output nor a README is a
-    // source.
-    if path.ends_with("target") || path.ends_with("README.md") {
-        return Ok(());
-    }
-    if path.is_dir() {
-        return sorted_entries(path)?.iter().try_for_each(|entry| hash_tree(hasher, root, entry));
-    }
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    hasher.update(path.strip_prefix(root)?.as_os_str().as_encoded_bytes());
-    hasher.update(blake3::hash(&bytes).as_bytes());
-    Ok(())
-}
-
-fn sorted_entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries =
-        fs::read_dir(folder).with_context(|| format!("cannot list {}", folder.display()))?;
-    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    paths.sort();
-    Ok(paths)
 }
 
 #[cfg(test)]

@@ -32,8 +32,11 @@ use schedhost_sandbox::{COMPILER_ARGUMENT, compiler_main};
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
-    if arguments.next().is_some_and(|first| first == COMPILER_ARGUMENT) {
-        return compiler_main(arguments.next());
+    match arguments.next() {
+        Some(first) if first == COMPILER_ARGUMENT => return compiler_main(arguments.next()),
+        // This binary is the agent for a platform of its own that has no embedded one.
+        Some(first) if first == schedhost_agent::AGENT_ARGUMENT => return schedhost_agent::main(),
+        _ => {}
     }
     Plugins::set_compiler(this_program());
 

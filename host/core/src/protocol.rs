@@ -56,6 +56,8 @@ pub enum Input {
         process: usize,
         exit: Exit,
     },
+    /// A member has reached the job's `max_run` by its machine's clock, no later than this time.
+    TimedOut(MemberId, Timestamp),
     Reported {
         member: MemberId,
         rank: u32,

@@ -3,16 +3,21 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use schedhost_core::{JobId, JobSpec, MemberId, Timestamp, WorkspaceInfo};
+use schedhost_protocol::{
+    command::{BaseEnvironment, Command, Place},
+    files::FileOperation,
+    transfer::Source,
+};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
-    Error, Inputs, Machine, Preparation, Workspace, error::sanitize, prepare, quote::sh,
-    session::Lane, watchdog,
+    Error, Inputs, Machine, Preparation, Workspace, download,
+    error::sanitize,
+    link::{quick_run, stdout_of},
+    prepare,
+    upload::{Contents, Upload, UploadEntry},
+    watchdog::{compact, watchdog},
 };
-
-/// Runs beside the watchdog, and calls the adapter's `stop_machine` once the host asks for that.
-const STOP_ON_REQUEST: &str = r#"until f=$(login_home)/.schedhost/stop; rm "$f"; do sleep 1; done &&
-{ (stop_machine); echo "=$?"; } >"$f.log" 2>&1 &"#;
 
 const DESCRIBE_PYTHON: &str = "import importlib.util, sys
 has_venv = all(map(importlib.util.find_spec, ['venv', 'ensurepip']))
@@ -20,7 +25,7 @@ print(has_venv, sys.version.split()[0], 'at', sys.executable)";
 
 /// Returns the [`watchdog`] script for a machine that also stops at [`Checkup::request_stop`].
 pub fn checkup_watchdog(expiry: Option<Timestamp>, unattended: Duration) -> String {
-    format!("{STOP_ON_REQUEST}\n{}", watchdog(expiry, unattended))
+    compact(include_str!("../boot/stop-on-request.sh")) + &watchdog(expiry, unattended)
 }
 
 /// The checks on one machine. Each waits for a connection indefinitely, so callers set a timeout.
@@ -66,12 +71,13 @@ impl Checkup {
             note: &|_, _| {},
         };
         prepare::bare(workspace.folder(), &request).await?;
-        let job = sh!(
-            ". {}/prelude; extend_python_path; exec python -c {}",
-            workspace.folder().path(),
-            DESCRIBE_PYTHON
-        );
-        let output = self.0.link().run(Lane::Quick, &sh!("sh -c {}", job)).await?;
+        let place = Place::Member(workspace.folder().path().into());
+        let command = Command::new(["python", "-c", DESCRIBE_PYTHON]).at(place);
+        let output = self.0.link().call(quick_run(BaseEnvironment::default(), command)).await?;
+        if output.code != 0 {
+            return Err(Error::on_machine(sanitize(&output.stderr)));
+        }
+        let output = stdout_of(&output);
         let answer = output.lines().next_back().and_then(|line| line.split_once(' '));
         let (has_venv, description) =
             answer.ok_or_else(|| Error::invalid_reply("it printed nothing"))?;
@@ -81,25 +87,28 @@ impl Checkup {
     /// Copies a file to the machine's disk.
     pub async fn upload(&self, path: &Path) -> Result<(), Error> {
         let folder = self.folder().await;
-        self.0.link().run(Lane::Quick, &sh!("mkdir -p {}", folder)).await?;
-        self.0.link().upload(path, &format!("{folder}/sample")).await
+        let entries = vec![UploadEntry::new("sample", Contents::of(path)?)];
+        let journal = format!("{folder}/upload");
+        Upload { folder, journal, entries, ..Upload::default() }.send(self.0.link()).await
     }
 
     /// Downloads the file of `length` bytes that was uploaded.
     pub async fn download(&self, path: &Path, length: u64) -> Result<(), Error> {
-        self.0.link().download(&sh!("cat {}/sample", self.folder().await), path, length).await
+        let source = Source::File(format!("{}/sample", self.folder().await).into());
+        download::to_file(self.0.link(), &source, path, length).await.map(drop)
     }
 
     pub async fn request_stop(&self) -> Result<(), Error> {
-        self.0.link().run(Lane::Quick, "true >.schedhost/stop").await.map(drop)
+        self.0.link().apply([FileOperation::Touch(".schedhost/stop".into())]).await
     }
 
     pub async fn stop_progress(&self) -> Result<StopProgress, Error> {
-        let script = "[ ! -e .schedhost/stop.log ] || { echo; tail -c 400 .schedhost/stop.log; }";
-        let log = self.0.link().run(Lane::Quick, script).await?;
+        let Some(log) = self.0.link().read_text(".schedhost/stop.log".into()).await? else {
+            return Ok(StopProgress::Unnoticed);
+        };
+        let log = &log[log.ceil_char_boundary(log.len().saturating_sub(400))..];
         let ending = log.trim_end().rsplit_once('=');
         Ok(match ending.map(|(printed, status)| (printed, status.parse::<u8>())) {
-            _ if log.is_empty() => StopProgress::Unnoticed,
             Some((_, Ok(0))) => StopProgress::Accepted,
             Some((printed, Ok(status))) => {
                 StopProgress::Failed(sanitize(format!("status {status} {printed}").as_bytes()))

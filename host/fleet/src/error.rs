@@ -1,6 +1,8 @@
 //! Defines the crate's errors, which separate real failures from lost connections.
 
-use std::{io, path::Path};
+use std::{io, path::Path, time::Duration};
+
+use schedhost_protocol::Failure;
 
 /// A step that failed for a reason other than the connection.
 #[derive(Debug, thiserror::Error)]
@@ -111,6 +113,20 @@ impl From<schedhost_snapshot::Error> for Error {
     }
 }
 
+impl From<Failure> for Error {
+    fn from(Failure { message, is_disk_full }: Failure) -> Self {
+        let message = sanitize(message.as_bytes());
+        if !is_disk_full {
+            return Self::on_machine(message);
+        }
+        let remedy = "make room there, or give it another `workdir` or a rental more `disk`";
+        Self::new(
+            ErrorKind::MachineDiskFull,
+            format!("{message}; the machine's disk is full; {remedy}"),
+        )
+    }
+}
+
 /// The reason why one try at a step failed.
 #[derive(Debug)]
 pub(crate) enum TryError {
@@ -122,6 +138,13 @@ pub(crate) enum TryError {
 impl TryError {
     pub fn link(why: impl ToString) -> Self {
         Self::Link(why.to_string())
+    }
+
+    pub fn stalled(timeout: Duration) -> Self {
+        Self::Link(format!(
+            "timed out: no progress for {}",
+            schedhost_core::format_duration(timeout)
+        ))
     }
 }
 

@@ -3,18 +3,24 @@
 //! If the machine shares the host's files, a hard link is tried first, so that no bytes are copied.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
 };
 
-use tokio::{net::unix::pipe, sync::Mutex};
+use schedhost_protocol::{
+    files::{Apply, FileOperation},
+    transfer::Source,
+};
+use tokio::sync::Mutex;
 
-use crate::{Error, Machine, quote::sh, session::Lane};
+use crate::{
+    Error, Machine, download,
+    upload::{Contents, Upload, UploadEntry},
+};
+
+/// A file is written under this name, and then renamed.
+const DRAFT: &str = "draft.safetensors";
 
 pub struct Exchange {
     machine: Arc<Machine>,
@@ -39,7 +45,7 @@ impl Exchange {
 
     /// Uploads a file to the exchange folder atomically.
     pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
-        self.machine.link().upload(path, &self.file(name)).await
+        self.upload(path, name, false, Vec::new()).await
     }
 
     /// Sends the worker a one-line command, after uploading the command's attachment.
@@ -48,37 +54,36 @@ impl Exchange {
         command: &str,
         attachment: Option<Attachment<'_>>,
     ) -> Result<(), Error> {
+        // The first newline ends a command that a full disk has torn.
+        let text = format!("\n{command}\n");
+        let post = vec![
+            FileOperation::Append { path: self.file("orders").into(), text },
+            FileOperation::Wake(self.file("wake").into()),
+        ];
+        let Some(Attachment { path, name, is_awaited }) = attachment else {
+            return self.apply_in_order(post).await;
+        };
         if self.shares_files() {
-            let posted = self.post_directly(command, attachment.as_ref());
-            if posted.is_ok() {
+            let link = [
+                FileOperation::Remove(self.file(DRAFT).into()),
+                FileOperation::HardLink { from: path.into(), to: self.file(DRAFT).into() },
+                self.rename(DRAFT, name),
+            ];
+            if self.apply_in_order([&link[..], &post].concat()).await.is_ok() {
                 return Ok(());
             }
         }
-        let post = &sh!("append_command {} {}", self.folder, command);
-        let Some(Attachment { path, name, is_awaited }) = attachment else {
-            return self.machine.link().run(Lane::Quick, post).await.map(drop);
-        };
-        // An interrupted transfer may still be writing, so its file is never overwritten in place.
         let mut delivered = self.delivered.lock().await;
         let is_next = delivered.take().is_some_and(|last| last.0 == name && last.1 != path);
-        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.shares_files());
-        let length = path.metadata().map_err(Error::at(path))?.len();
-        let script = || {
-            let function =
-                if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
-            sh!("{} {} {}; ", function, self.file(name), length) + post
-        };
-        self.machine.link().feed_file(&script, path, 0, length).await?;
+        self.upload(path, name, is_next && is_awaited && !self.shares_files(), post).await?;
         *delivered = Some((name, path.to_owned()));
         Ok(())
     }
 
     /// Fetches a file of at most `limit` bytes.
     pub async fn get(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        self.machine
-            .link()
-            .download(&sh!("LC_ALL=C exec cat {}", self.file(name)), path, limit)
-            .await
+        let source = Source::File(self.file(name).into());
+        download::to_file(self.machine.link(), &source, path, limit).await.map(drop)
     }
 
     /// Works like [`get`](Self::get), for a file that is needed only until the next worker command.
@@ -95,25 +100,48 @@ impl Exchange {
         self.get(name, path, limit).await
     }
 
-    /// Posts by writing the worker's files without a shell. This is synchronous, so that a
-    /// cancelled command cannot arrive after the next one.
-    fn post_directly(&self, command: &str, attachment: Option<&Attachment>) -> io::Result<()> {
-        if let Some(Attachment { path, name, .. }) = attachment {
-            let draft = self.file(".draft");
-            fs::remove_file(&draft).ok();
-            fs::hard_link(path, &draft)?;
-            fs::rename(&draft, self.file(name))?;
-        }
-        let mut commands = File::options().create(true).append(true).open(self.file("orders"))?;
-        commands.write_all(format!("\n{command}\n").as_bytes())?;
-        let wake = pipe::OpenOptions::new().open_sender(self.file("wake"));
-        // The wake FIFO is only a hint, so a failed write does not matter.
-        _ = wake.and_then(|wake| File::from(wake.into_nonblocking_fd()?).write_all(b"\n"));
-        Ok(())
+    /// Uploads a file, and then carries out `after`. With `reuses_blocks`, the file that it replaces
+    /// is written over, which is far quicker than taking new blocks.
+    async fn upload(
+        &self,
+        path: &Path,
+        name: &str,
+        reuses_blocks: bool,
+        after: Vec<FileOperation>,
+    ) -> Result<(), Error> {
+        let remove_draft = FileOperation::Remove(self.file(DRAFT).into());
+        let source = fs::canonicalize(path).map_err(Error::at(path))?;
+        let upload = Upload {
+            folder: self.folder.clone(),
+            journal: self.journal(),
+            entries: vec![UploadEntry::new(DRAFT, Contents::of(&source)?)],
+            before: [remove_draft]
+                .into_iter()
+                .chain(reuses_blocks.then(|| self.rename(name, DRAFT)))
+                .collect(),
+            after: [self.rename(DRAFT, name)].into_iter().chain(after).collect(),
+            overwrites: true,
+            on_progress: None,
+        };
+        upload.send(self.machine.link()).await
+    }
+
+    /// Takes the journal's lock, so that a cancelled command cannot arrive after the next one.
+    async fn apply_in_order(&self, operations: Vec<FileOperation>) -> Result<(), Error> {
+        let request = Apply { lock: Some(self.journal().into()), ..Apply::all(operations) };
+        self.machine.link().call(request).await.map(drop)
+    }
+
+    fn rename(&self, from: &str, to: &str) -> FileOperation {
+        FileOperation::Rename { from: self.file(from).into(), to: self.file(to).into() }
     }
 
     fn shares_files(&self) -> bool {
         self.machine.capabilities().shares_files
+    }
+
+    fn journal(&self) -> String {
+        self.file("../upload")
     }
 
     fn file(&self, name: &str) -> String {

@@ -1,6 +1,6 @@
 //! Holds what the probe found out about a machine.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use schedhost_core::Capacity;
 
@@ -11,8 +11,12 @@ pub(crate) struct Facts {
     pub root: String,
     /// The cache folder. There is one for each user and machine, and all their schedulers share it.
     pub cache: String,
-    /// The folder with schedhost's helper scripts and Python module.
+    /// The folder with schedhost's Python module.
     pub kit: String,
+    /// The path of the agent's binary.
+    pub agent: String,
+    /// The FIFO to which a process writes to make the agent look at it at once.
+    pub wake_fifo: String,
     pub capacity: Capacity,
     pub address: Option<String>,
     pub interface: Option<String>,
@@ -26,12 +30,11 @@ impl Facts {
     /// Returns the wake FIFO's folder. Containers mount this folder and not the FIFO, so that they
     /// still see the FIFO after it is recreated.
     pub fn wake_folder(&self) -> String {
-        format!("{}/belfry", self.root)
+        self.wake_fifo.rsplit_once('/').unwrap_or_default().0.to_owned()
     }
 
-    /// Returns the FIFO to which a process writes to make the scheduler poll the machine at once.
-    pub fn wake_fifo(&self) -> String {
-        format!("{}/bell", self.wake_folder())
+    pub fn agent_folder(&self) -> &Path {
+        Path::new(&self.agent).parent().unwrap_or("/".as_ref())
     }
 
     /// Returns the part of a path that relocation replaces. That part has no special characters,

@@ -1,11 +1,13 @@
 //! Puts the local machine and machines that are reached over SSH behind one interface.
 //!
-//! A machine needs only a POSIX shell. Commands go over a few long-lived `sh` sessions, and all
-//! state is in files there, so each step here is safe to repeat. A step that loses its connection
-//! waits for the next one and runs again; callers see only real failures, and cancel by dropping.
+//! All work on a machine is done by its agent, which this crate uploads and starts. All state is in
+//! files there, so each step here is safe to repeat. A step that loses its connection waits for the
+//! next one and runs again. Callers see only real failures, and cancel by dropping.
 
+mod bootstrap;
 mod checkpoint;
 mod checkup;
+mod download;
 mod error;
 mod exchange;
 mod facts;
@@ -16,7 +18,6 @@ mod lease;
 mod link;
 mod logs;
 mod machine;
-mod mask;
 mod member;
 mod monitor;
 mod outputs;
@@ -28,10 +29,10 @@ mod process;
 mod quote;
 mod script_file;
 mod session;
-mod shell;
 mod spec;
 mod submit_host;
 mod transport;
+mod upload;
 mod variables;
 mod watchdog;
 mod workspace;
@@ -44,7 +45,6 @@ pub use forward::Forward;
 pub use lease::LeaseTerms;
 pub use logs::Logs;
 pub use machine::{Machine, MachineEvent};
-pub use mask::Mask;
 pub use member::retired_path;
 pub use monitor::{Status, Watch};
 pub use packages::Packages;
@@ -52,6 +52,7 @@ pub use peers::{Peer, check_peers};
 pub use prepare::{InputFile, Inputs, Preparation};
 pub use process::Process;
 pub use quote::command_line;
+pub use schedhost_protocol::Mask;
 pub use schedhost_ssh::Rented;
 pub use script_file::ScriptFile;
 pub use spec::{IgnoredGpuProcesses, MachineSpec};
@@ -59,4 +60,4 @@ pub use submit_host::SubmitHost;
 pub use transport::{Access, Login};
 pub use variables::{Secrets, Variables};
 pub use watchdog::watchdog;
-pub use workspace::Workspace;
+pub use workspace::{RunLimit, Workspace};

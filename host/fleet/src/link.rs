@@ -1,26 +1,19 @@
-//! Runs commands on whichever connection to a machine is current.
+//! Makes requests on whichever connection to a machine is current.
 
-mod direct_reader;
-mod download_writer;
+use std::{sync::Arc, time::Duration};
 
-use std::{
-    fs::File,
-    io::{Seek, SeekFrom},
-    path::Path,
-    sync::Arc,
+use schedhost_protocol::{
+    RawPath, Request,
+    command::{BaseEnvironment, Command, Output, Run},
+    encode,
+    files::{Apply, FileOperation, MeasureFiles, ReadFile},
 };
-
-use direct_reader::DirectReader;
-use download_writer::download_to_file;
 use tokio::sync::watch;
 
-use crate::{
-    Error,
-    error::TryError,
-    facts::Facts,
-    quote::sh,
-    session::{Lane, Session},
-};
+use crate::{Error, error::TryError, facts::Facts, session::Session};
+
+/// The most of a small file, or of a quick command's output, that is read.
+pub(crate) const MAX_TEXT_BYTES: usize = 256 << 10;
 
 /// A session whose machine has been probed.
 #[derive(Clone)]
@@ -91,50 +84,41 @@ impl Link {
         }
     }
 
-    /// Runs a script, and returns its output as text.
-    pub async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
-        let output = self.run_for_bytes(lane, script).await?;
-        Ok(String::from_utf8_lossy(&output).into_owned())
+    pub async fn call<R: Request>(&self, request: R) -> Result<R::Reply, Error> {
+        let request = &encode(&request.into());
+        let call =
+            |session: Arc<Session>| async move { session.call_encoded::<R>(request.clone()).await };
+        self.retry_on_reconnect(call).await
     }
 
-    pub async fn run_for_bytes(&self, lane: Lane, script: &str) -> Result<Vec<u8>, Error> {
-        self.retry_on_reconnect(|session| async move { session.run(lane, script).await }).await
+    pub async fn apply(&self, operations: impl Into<Vec<FileOperation>>) -> Result<(), Error> {
+        self.call(Apply::all(operations.into())).await.map(drop)
     }
 
-    pub async fn feed_bytes(&self, script: &str, bytes: &[u8]) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            session.feed(script, bytes, bytes.len() as u64).await
-        })
-        .await
+    /// Returns the start of a small file, or `None` if there is no such file.
+    pub async fn read_text(&self, path: String) -> Result<Option<String>, Error> {
+        let request = ReadFile { path: path.into(), offset: 0, length: MAX_TEXT_BYTES as u64 };
+        Ok(self.call(request).await?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
-    /// Feeds a script `length` bytes of a file, from `offset`. The script is made for each try.
-    pub async fn feed_file(
-        &self,
-        script: &(impl Fn() -> String + Sync),
-        path: &Path,
-        offset: u64,
-        length: u64,
-    ) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            let mut file = File::open(path).map_err(Error::at(path))?;
-            file.seek(SeekFrom::Start(offset)).map_err(Error::at(path))?;
-            session.feed(&script(), DirectReader(&file), length).await
-        })
-        .await
+    /// Returns the size of each of these paths that exists.
+    pub async fn sizes(&self, paths: Vec<RawPath>) -> Result<Vec<Option<u64>>, Error> {
+        let count = paths.len();
+        let mut sizes = self.call(MeasureFiles(paths)).await?;
+        sizes.resize(count, None);
+        Ok(sizes)
     }
 
-    /// Replaces the file `remote` atomically.
-    pub async fn upload(&self, path: &Path, remote: &str) -> Result<(), Error> {
-        let length = tokio::fs::metadata(path).await.map_err(Error::at(path))?.len();
-        self.feed_file(&|| sh!("save {} {}", remote, length), path, 0, length).await
+    pub async fn exists(&self, path: String) -> Result<bool, Error> {
+        Ok(self.sizes(vec![path.into()]).await?[0].is_some())
     }
+}
 
-    /// Writes a script's output, up to `limit` bytes, to a file.
-    pub async fn download(&self, script: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            download_to_file(&session, script, path, limit).await
-        })
-        .await
-    }
+/// Returns the request for a command that prints little and ends soon.
+pub(crate) fn quick_run(base: BaseEnvironment, command: Command) -> Run {
+    Run { base, command, timeout: Duration::from_secs(30), max_output_bytes: MAX_TEXT_BYTES }
+}
+
+pub(crate) fn stdout_of(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stdout[..output.stdout.len().min(MAX_TEXT_BYTES)]).into_owned()
 }

@@ -16,6 +16,7 @@ use locks::Locks;
 use ports::PortAllocator;
 use retirement::Retirement;
 use schedhost_core::{Capacity, Contact, Hardware};
+use schedhost_protocol::{Event, machine::CheckGpus};
 use schedhost_ssh::Question;
 use tokio::{
     sync::{Notify, watch},
@@ -23,12 +24,12 @@ use tokio::{
 };
 
 use crate::{
-    Error, Login, MachineSpec, Watch,
+    Error, Login, MachineSpec, Watch, bootstrap,
     error::TryError,
     lease::Lease,
     link::{Connection, Link},
     monitor::Monitor,
-    probe::{self, gpu_users::GpuUserCheck, hardware},
+    probe::{self, gpu_users::GpuUsers, hardware},
     session::Session,
     transport::{Capabilities, Transport},
 };
@@ -37,7 +38,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// The pause after a refused login. It is long because servers ban clients that keep failing.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
-const GPU_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// The shortest pause between two reports of who uses the GPUs, whatever the agent sends.
+const GPU_REPORT_PAUSE: Duration = Duration::from_secs(1);
 
 /// An event that a machine reports to its owner.
 #[derive(Debug)]
@@ -61,7 +63,7 @@ pub struct Machine {
     link: Link,
     lease: Lease,
     monitor: Monitor,
-    gpu_user_check: GpuUserCheck,
+    gpu_users: GpuUsers,
     locks: Locks,
     ports: PortAllocator,
     retirement: Retirement,
@@ -93,7 +95,7 @@ impl Machine {
             retry_now: Notify::new(),
             link: Link::new(name),
             monitor: Monitor::default(),
-            gpu_user_check: GpuUserCheck::default(),
+            gpu_users: GpuUsers::default(),
             locks: Locks::default(),
             ports: PortAllocator::new(),
             retirement: Retirement::default(),
@@ -138,7 +140,7 @@ impl Machine {
     /// Checks now who uses the GPUs, if the machine is connected.
     pub async fn check_devices(&self) {
         if let Some(connection) = self.link.current() {
-            self.report_gpu_users(&connection).await;
+            self.check_gpus(&connection).await;
         }
     }
 
@@ -200,10 +202,6 @@ impl Machine {
         self.retirement.retire(&self.link, folder, member, self.spec().keep).await
     }
 
-    pub(crate) fn record_member_stop(&self) {
-        self.gpu_user_check.record_member_stop();
-    }
-
     /// Returns the pause before the next try to connect, after a try that lasted `lasted`.
     fn next_pause(&self, last_pause: Duration, lasted: Duration) -> Duration {
         if lasted > SLOWEST_RETRY {
@@ -227,7 +225,7 @@ impl Machine {
                 };
             }
         };
-        let Err(error) = self.serve(Arc::new(Session::new(transport)), spec).await;
+        let Err(error) = self.serve(transport, spec).await;
         let why = match error {
             TryError::Link(why) => why,
             TryError::Failed(error) => format!("cannot work in {}: {error}", spec.workdir),
@@ -235,18 +233,28 @@ impl Machine {
         Disconnection { why, question: None, is_refused: false }
     }
 
-    /// Renews the lease and watches the machine, until the session fails.
+    /// Starts the agent and works with it, until the connection fails.
     async fn serve(
         &self,
-        session: Arc<Session>,
+        transport: Transport,
         spec: &MachineSpec,
     ) -> Result<Infallible, TryError> {
+        let agent = bootstrap::start_agent(transport.sh().await?, spec).await?;
+        let (session, outbox) = Session::new(transport);
+        let session = Arc::new(session);
         let on_contact = |contact| (self.on_event)(MachineEvent::Contact(contact));
-        let mut renewer = self.lease.renewer(&session, &on_contact);
-        renewer.renew().await?;
+        let work = async {
+            let mut renewer = self.lease.renewer(&session, &on_contact);
+            renewer.renew().await?;
+            tokio::select! {
+                error = renewer.run() => Err(error),
+                outcome = self.probe_and_watch(session.clone(), spec) => outcome,
+            }
+        };
         tokio::select! {
-            error = renewer.run() => Err(error),
-            outcome = self.probe_and_watch(session.clone(), spec) => outcome,
+            biased;
+            why = session.run(agent, outbox, |event| self.handle(event)) => Err(TryError::Link(why)),
+            outcome = work => outcome,
         }
     }
 
@@ -259,29 +267,42 @@ impl Machine {
         let connection = Connection { session, facts };
         let Connection { session, facts } = &connection;
         housekeeping::move_to_trash(&connection).await;
-        self.report_gpu_users(&connection).await;
+        self.check_gpus(&connection).await;
+        self.monitor.attach(session);
         (self.on_event)(MachineEvent::Up(facts.capacity.clone()));
         self.link.connect(connection.clone());
-
-        let check_gpus = async {
+        let report_gpu_users = async {
+            let mut changes = self.gpu_users.subscribe();
             loop {
-                sleep(GPU_CHECK_INTERVAL).await;
-                self.report_gpu_users(&connection).await;
+                changes.changed().await.ok();
+                self.report_gpu_users(&connection);
+                sleep(GPU_REPORT_PAUSE).await;
             }
         };
-        let wake_fifo = facts.wake_fifo();
         tokio::select! {
-            error = self.monitor.run(session, &wake_fifo) => Err(error),
-            why = session.broken() => Err(TryError::Link(why)),
+            outcome = self.monitor.check_heartbeat(session) => outcome,
             never = housekeeping::run(&connection) => Ok(never),
-            never = check_gpus, if !facts.uuids.is_empty() => never,
+            never = report_gpu_users, if !facts.uuids.is_empty() => never,
         }
     }
 
-    async fn report_gpu_users(&self, connection: &Connection) {
-        let ignored = self.spec().ignored_gpu_processes;
-        if let Some(users) = self.gpu_user_check.run(connection, &ignored).await {
-            (self.on_event)(MachineEvent::DevicesInUse(users));
+    fn handle(&self, event: Event) {
+        match event {
+            Event::Status { watch, status, uptime } => self.monitor.update(watch, status, uptime),
+            Event::GpuProcesses(processes) => self.gpu_users.update(processes),
         }
+    }
+
+    /// Has the agent look at the GPUs. Its list arrives before its reply.
+    async fn check_gpus(&self, connection: &Connection) {
+        if !connection.facts.uuids.is_empty() && connection.session.call(CheckGpus).await.is_ok() {
+            self.report_gpu_users(connection);
+        }
+    }
+
+    fn report_gpu_users(&self, connection: &Connection) {
+        let ignored = self.spec().ignored_gpu_processes;
+        let report = |users| (self.on_event)(MachineEvent::DevicesInUse(users));
+        self.gpu_users.report(&connection.facts.uuids, &ignored, report);
     }
 }

@@ -1,45 +1,35 @@
-//! Monitors processes. One poll reports on all of a machine's processes, and they can ask for a
-//! poll at once by writing to the wake FIFO. That is only a hint, so a missed write loses nothing.
+//! Keeps the latest status of each watched process. The agent sends a status whenever it changes.
 
 use std::{
-    sync::{Mutex, PoisonError},
+    collections::HashMap,
+    convert::Infallible,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     time::{Duration, Instant},
 };
 
-use futures::FutureExt;
-use itertools::Itertools;
-use tokio::{
-    sync::{Notify, watch},
-    time::sleep,
+use schedhost_protocol::{
+    Notice,
+    process::{ProcessStatus, RefreshWatches, Statuses},
 };
+use tokio::{sync::watch, time::sleep};
 
-use crate::{
-    Error,
-    error::TryError,
-    quote::{command_line, sh},
-    session::{Lane, Session},
-};
+use crate::{Error, error::TryError, session::Session};
 
-/// The pause between polls is a share of the time since anything changed, within these bounds.
-const BUSY_PAUSE: Duration = Duration::from_millis(200);
-const QUIET_PAUSE: Duration = Duration::from_secs(3);
-const QUIET_TIME_DIVISOR: u32 = 3;
-/// How long a new watch delays its first poll. A short job has written to the wake FIFO by then,
-/// and so needs only one poll.
-const FIRST_POLL_DELAY: Duration = Duration::from_millis(5);
-/// The resolution of `/proc/uptime`.
-const UPTIME_TICK: Duration = Duration::from_millis(10);
+/// A busy agent is asked this often whether it still responds, since silence does not show that.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
 
 /// A process, as last seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Status {
     /// The mark of the member that claimed the process, or `None` if it was never started.
     pub(crate) mark: Option<u64>,
-    /// Whether the process's supervisor runs, which it does until the logs are complete.
+    /// Whether the logs may still grow.
     pub alive: bool,
     pub code: Option<i32>,
     /// When the process ended. This is an estimate, and never too early.
     pub ended: Option<Instant>,
+    /// Whether the member has reached its time limit, by the machine's clock.
+    pub has_timed_out: bool,
     /// Whether part of the logs could not be written.
     pub has_gap: bool,
     pub stdout: u64,
@@ -50,6 +40,38 @@ pub struct Status {
 }
 
 impl Status {
+    /// Converts a status that has just arrived, and was read at this `uptime` of the machine.
+    fn new(status: ProcessStatus, uptime: Duration) -> Self {
+        let ProcessStatus { mark, alive, code, ended, has_timed_out, has_gap, .. } = status;
+        let ProcessStatus { stdout, stderr, messages, metrics_file, .. } = status;
+        let now = Instant::now();
+        let age = ended.map(|ended| uptime.saturating_sub(ended)).unwrap_or_default();
+        let ended = code.map(|_| now.checked_sub(age).unwrap_or(now));
+        Self {
+            mark,
+            alive,
+            code,
+            ended,
+            has_timed_out,
+            has_gap,
+            stdout,
+            stderr,
+            messages,
+            metrics_file,
+        }
+    }
+
+    /// Converts a reply that must describe `count` processes.
+    pub(crate) fn all(
+        Statuses { statuses, uptime }: Statuses,
+        count: usize,
+    ) -> Result<Vec<Self>, Error> {
+        if statuses.len() != count {
+            return Err(Error::invalid_reply("it described other processes than were asked for"));
+        }
+        Ok(statuses.into_iter().map(|status| Self::new(status, uptime)).collect())
+    }
+
     pub fn was_started(&self) -> bool {
         self.mark.is_some()
     }
@@ -60,171 +82,106 @@ impl Status {
 }
 
 /// A subscription to one process's status.
-pub struct Watch(watch::Receiver<Option<Status>>);
+pub struct Watch {
+    statuses: watch::Receiver<Option<Status>>,
+    _subscription: Arc<Subscription>,
+}
 
 impl Watch {
     /// Waits for a status for which `condition` holds, beginning with the current one.
     pub async fn until(&mut self, mut condition: impl FnMut(&Status) -> bool) -> Status {
-        let found = self.0.wait_for(|status| status.as_ref().is_some_and(&mut condition)).await;
-        match found.ok().and_then(|status| *status) {
-            Some(status) => status,
-            // The machine was dropped, which happens only during shutdown.
-            None => std::future::pending().await,
-        }
+        let found = self.statuses.wait_for(|status| status.as_ref().is_some_and(&mut condition));
+        let status = found.await.ok().and_then(|status| *status);
+        status.expect("the subscription keeps the sender, and the condition needs a status")
     }
 }
 
+#[derive(Clone, Default)]
+pub(crate) struct Monitor(Arc<Mutex<State>>);
+
 #[derive(Default)]
-pub(crate) struct Monitor {
-    watched: Mutex<Vec<(String, watch::Sender<Option<Status>>)>>,
-    wake_up: Notify,
-    new_watch: Notify,
+struct State {
+    last_id: u64,
+    by_folder: HashMap<String, Weak<Subscription>>,
+    by_id: HashMap<u64, (String, watch::Sender<Option<Status>>)>,
+    session: Weak<Session>,
+}
+
+/// The one subscription that all watches of a process share.
+struct Subscription {
+    id: u64,
+    statuses: watch::Receiver<Option<Status>>,
+    monitor: Monitor,
 }
 
 impl Monitor {
-    /// Subscribes to a process. The first status comes from a poll that begins after this call.
+    /// Subscribes to a process. Its status reflects every request that has had its reply.
     pub fn watch(&self, folder: &str) -> Watch {
-        let (sender, receiver) = watch::channel(None);
-        self.watched
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push((folder.to_owned(), sender));
-        self.new_watch.notify_one();
-        Watch(receiver)
-    }
-
-    /// Listens to the wake FIFO and polls, for as long as the session lasts.
-    pub async fn run(&self, session: &Session, wake_fifo: &str) -> TryError {
-        // The FIFO is created anew, or the reader of a half-dead connection would take our
-        // wake-ups. The reader must end with the connection, which only a read of stdin notices.
-        let script = sh!(
-            r#"fifo={}; rm -f "$fifo"; mkfifo "$fifo"; exec 4<>"$fifo"; echo
-            cat <&4 & read -r _; kill $!; wait; exit"#,
-            wake_fifo
-        );
-        let listen = async {
-            match session.new_shell().await {
-                Ok(shell) => {
-                    shell
-                        .listen(&script, Lane::Quick.stall_timeout(), || self.wake_up.notify_one())
-                        .await
-                }
-                Err(error) => error,
-            }
-        };
-        let poll = async {
-            let mut last_change = Instant::now();
-            let mut failures = 0;
-            loop {
-                match self.poll(session).await {
-                    Ok(has_changed) => {
-                        if has_changed {
-                            last_change = Instant::now();
-                        }
-                        failures = 0;
-                    }
-                    // A folder may be removed during a poll, but not during every poll.
-                    Err(TryError::Failed(_)) if failures < 10 => {
-                        last_change = Instant::now();
-                        failures += 1;
-                    }
-                    Err(error) => return error,
-                }
-                let pause =
-                    (last_change.elapsed() / QUIET_TIME_DIVISOR).clamp(BUSY_PAUSE, QUIET_PAUSE);
-                tokio::select! {
-                    () = self.wake_up.notified() => {}
-                    () = self.new_watch.notified().then(|()| sleep(FIRST_POLL_DELAY)) => {}
-                    () = sleep(pause) => {}
-                }
-            }
-        };
-        tokio::select! {
-            error = listen => error,
-            error = poll => error,
-        }
-    }
-
-    /// Polls all watched processes, and returns whether any status changed.
-    async fn poll(&self, session: &Session) -> Result<bool, TryError> {
-        // This poll serves every watch so far.
-        self.new_watch.notified().now_or_never();
-        let watched = {
-            let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
-            watched.retain(|(_, sender)| !sender.is_closed());
-            watched.clone().into_iter().into_group_map().into_iter().collect_vec()
-        };
-        if watched.is_empty() {
-            return Ok(false);
-        }
-        let output = session.run(Lane::Quick, &script(watched.iter().map(|(at, _)| at))).await?;
-        let statuses =
-            parse(&String::from_utf8_lossy(&output), watched.len()).ok_or_else(|| {
-                TryError::from(Error::invalid_reply("a status poll got an invalid reply"))
-            })?;
-        let mut changed = false;
-        for ((_, senders), status) in watched.iter().zip(statuses) {
-            for sender in senders {
-                changed |= sender.send_if_modified(|known| {
-                    // The first estimate of the end is kept, or every poll would show a change.
-                    let ended = known.and_then(|known| known.ended).or(status.ended);
-                    let previous = known.replace(Status { ended, ..status });
-                    previous != *known
-                });
-            }
-        }
-        Ok(changed)
-    }
-}
-
-/// Returns the call of `poll` in `sh/library.sh`.
-pub(crate) fn script(folders: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    format!("poll {}", command_line(folders))
-}
-
-/// Parses the output of a poll of `count` processes that has just finished.
-pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
-    let mut lines = output.lines();
-    let now = Instant::now();
-    let uptime = lines.next()?.parse::<f64>().ok();
-    let states = lines.by_ref().take(count).collect_vec();
-    let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
-    let sizes = if sizes.is_empty() { vec![0; 4 * count] } else { sizes };
-    let status = |(state, (stdout, stderr, messages, metrics_file)): (&str, _)| {
-        let (mark, alive, code, ended, gap) = state.split_whitespace().next_tuple()?;
-        let code = code.parse().ok();
-        let age = uptime.zip(ended.parse::<f64>().ok()).map(|(uptime, ended)| uptime - ended);
-        let age = age.and_then(|age| Duration::try_from_secs_f64(age).ok()).unwrap_or_default();
-        let ended = code.map(|_| now.checked_sub(age.saturating_sub(UPTIME_TICK)).unwrap_or(now));
-        Some(Status {
-            mark: mark.parse().ok(),
-            alive: alive == "1",
-            code,
-            ended,
-            has_gap: gap == "1",
-            stdout,
-            stderr,
-            messages,
-            metrics_file,
-        })
-    };
-    let statuses = states.into_iter().zip(sizes.into_iter().tuples()).map(status);
-    statuses.collect::<Option<Vec<_>>>().filter(|statuses| statuses.len() == count)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn fuzz_polls() {
-        let sample =
-            "812.25\n2251799813685248 1 - - 0\n7 0 137 811.5 1\n5\n0\n0\n0\n90\n12\n300\n0\n";
-        schedhost_test_support::fuzz::run(3000, &[sample], |output| {
-            let Some(statuses) = super::parse(&String::from_utf8_lossy(output), 2) else {
-                return false;
-            };
-            assert_eq!(statuses.len(), 2);
-            assert!(statuses.iter().all(|status| status.ended <= Some(super::Instant::now())));
-            true
+        let mut state = self.state();
+        let known = state.by_folder.get(folder).and_then(Weak::upgrade);
+        let subscription = known.unwrap_or_else(|| {
+            state.last_id += 1;
+            let id = state.last_id;
+            let (sender, statuses) = watch::channel(None);
+            let subscription = Arc::new(Subscription { id, statuses, monitor: self.clone() });
+            state.by_folder.insert(folder.to_owned(), Arc::downgrade(&subscription));
+            state.by_id.insert(id, (folder.to_owned(), sender));
+            state.notify(&Notice::Watch { id, folder: folder.into() });
+            subscription
         });
+        Watch { statuses: subscription.statuses.clone(), _subscription: subscription }
+    }
+
+    /// Has the agent of a new session report on all watched processes.
+    pub fn attach(&self, session: &Arc<Session>) {
+        let mut state = self.state();
+        state.session = Arc::downgrade(session);
+        for (&id, (folder, _)) in &state.by_id {
+            state.notify(&Notice::Watch { id, folder: folder.into() });
+        }
+    }
+
+    /// Returns once the agent has stopped responding.
+    pub async fn check_heartbeat(&self, session: &Session) -> Result<Infallible, TryError> {
+        loop {
+            sleep(HEARTBEAT_INTERVAL).await;
+            if session.has_calls() || !self.state().by_id.is_empty() {
+                session.call(RefreshWatches).await?;
+            }
+        }
+    }
+
+    pub fn update(&self, id: u64, status: ProcessStatus, uptime: Duration) {
+        let status = Status::new(status, uptime);
+        let Some((_, sender)) = self.state().by_id.get(&id).cloned() else { return };
+        sender.send_if_modified(|known| {
+            // The first estimate of the end is kept, so that a new estimate is no change.
+            let ended = status.ended.and(known.and_then(|known| known.ended)).or(status.ended);
+            known.replace(Status { ended, ..status }) != *known
+        });
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn notify(&self, notice: &Notice) {
+        if let Some(session) = self.session.upgrade() {
+            session.notify(notice);
+        }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut state = self.monitor.state();
+        let Some((folder, _)) = state.by_id.remove(&self.id) else { return };
+        // A new subscription may have taken the folder's entry meanwhile.
+        if state.by_folder.get(&folder).is_some_and(|entry| entry.strong_count() == 0) {
+            state.by_folder.remove(&folder);
+        }
+        state.notify(&Notice::Unwatch { id: self.id });
     }
 }

@@ -1,17 +1,14 @@
 //! Checks that the machines of a gang can reach each other, so that a wrong address causes an error
 //! that names the two machines instead of a hang in the rendezvous.
 
-use std::{fs::File, io::Read};
+use std::{fs::File, io::Read, time::Duration};
 
 use futures::future::try_join_all;
+use schedhost_protocol::process::{PeerCheck, Program};
 
-use crate::{
-    Error, ErrorKind, Logs, Process, Secrets, Workspace,
-    error::sanitize,
-    quote::{command_line, sh},
-};
+use crate::{Error, ErrorKind, Logs, Process, Secrets, Workspace, error::sanitize};
 
-const TIMEOUT_SECONDS: u32 = 20;
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The member that represents its machine in the check.
 pub struct Peer {
@@ -21,24 +18,20 @@ pub struct Peer {
     pub logs: Logs,
 }
 
-/// Checks that each peer reaches the others. The check passes if a machine has no Python to run it.
+/// Checks that each peer reaches the others. The check passes if it cannot be run on some machine.
 pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
-    let list =
-        command_line(peers.iter().flat_map(|peer| [peer.address.clone(), peer.port.to_string()]));
-    let list = &list;
+    let addresses: &Vec<_> = &peers.iter().map(|peer| (peer.address.clone(), peer.port)).collect();
     let run = async |(index, Peer { workspace, logs, .. }): (usize, &Peer)| {
         let member = workspace.folder();
         let spawner = workspace.spawner();
         let process = spawner.process_in(format!("{}/peers", member.path()));
-        let script = sh!(
-            ". {}/prelude\nexec python3 {}/peers.py {} {} {}",
-            member.path(),
-            member.facts().kit,
-            TIMEOUT_SECONDS,
-            token,
-            index
-        );
-        spawner.spawn(&process, &format!("{script} {list}"), &Secrets::new()).await?;
+        let check = PeerCheck {
+            peers: addresses.clone(),
+            own_index: index,
+            token: token.to_owned(),
+            timeout: TIMEOUT,
+        };
+        spawner.spawn(&process, Program::CheckPeers(check), &Secrets::new()).await?;
         process.follow(logs).await?;
         Ok::<_, Error>(
             process.copy_remaining_logs(logs, Process::FINAL_OUTPUT_TIMEOUT).await?.code == Some(0),

@@ -3,59 +3,59 @@
 pub(crate) mod gpu_users;
 pub(crate) mod hardware;
 mod mig;
+mod nvidia_smi;
 
 use std::net::IpAddr;
 
 use itertools::Itertools;
+use nvidia_smi::{GpuReport, parse_gpu};
 use schedhost_core::{Capacity, Device, WHOLE, is_control};
+use schedhost_protocol::machine::{MachineFacts, Probe};
 
-use crate::{
-    Error, MachineSpec,
-    error::{TryError, sanitize},
-    facts::Facts,
-    kit,
-    quote::sh,
-    session::{Lane, Session},
-};
+use crate::{Error, MachineSpec, error::TryError, facts::Facts, kit, session::Session};
 
 /// Facts go into records, tables and other machines' commands, so their count and size are capped.
-const MAX_FACTS: usize = 10_000;
-const MAX_FACT_BYTES: usize = 4096;
+const MAX_PATH_BYTES: usize = 4096;
 const MAX_DEVICES: usize = 256;
 
-const LIST_GPUS: &str = include_str!("../sh/gpus.sh");
-
-/// Probes the machine and installs the helper scripts. `owner_id` is the last part of `root`.
+/// Probes the machine and installs the kit. `owner_id` is the last part of `root`.
 pub(crate) async fn probe(
     session: &Session,
     spec: &MachineSpec,
     owner_id: &str,
 ) -> Result<Facts, TryError> {
-    let script = sh!("workdir={} owner_id={}\n", spec.workdir, owner_id)
-        + include_str!("../sh/probe.sh")
-        + LIST_GPUS;
-    let facts =
-        parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, owner_id)?;
+    let request = Probe { workdir: spec.workdir.clone(), owner_id: owner_id.to_owned() };
+    let (machine, gpus) = tokio::try_join!(session.call(request), nvidia_smi::list_gpus(session))?;
+    let facts = check(machine, gpus, spec, owner_id)?;
     Ok(Facts { kit: kit::install(session, &facts.cache).await?, ..facts })
 }
 
-fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Error> {
-    let lines = output.lines().filter(|line| line.len() <= MAX_FACT_BYTES).take(MAX_FACTS);
-    let facts = lines.filter_map(|line| line.split_once(' ')).into_group_map();
-    let all = |name| facts.get(name).into_iter().flatten().copied();
-    let one = |name| all(name).next().filter(|fact| !fact.contains(is_control));
-    let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
-    let workdir = one("workdir")
-        .ok_or_else(|| Error::invalid_reply("the machine did not report its hardware"))?;
-
-    let listing = all("listed").collect_vec();
+fn check(
+    machine: MachineFacts,
+    report: GpuReport,
+    spec: &MachineSpec,
+    owner_id: &str,
+) -> Result<Facts, Error> {
+    let MachineFacts { workdir, cache_name, wake_fifo, agent, memory_mib, .. } = machine;
+    let is_valid = |path: &&String| path.len() <= MAX_PATH_BYTES && !path.contains(is_control);
+    if ![&workdir, &cache_name, &wake_fifo, &agent].iter().all(is_valid) {
+        return Err(Error::invalid_reply("the machine named a folder that is not valid"));
+    }
+    let (table, listing, gpu_fault) = match report {
+        GpuReport::NotInstalled => Default::default(),
+        GpuReport::Failed(fault) => (String::new(), String::new(), Some(fault)),
+        GpuReport::Listed { table, listing } => (table, listing, None),
+    };
+    let listing = listing.lines().filter(|line| line.len() <= MAX_PATH_BYTES).collect_vec();
     let split = |(uuid, gpu)| match mig::instances(&gpu, &listing) {
         instances if instances.is_empty() => vec![(uuid, gpu)],
         instances => instances,
     };
-    let memory_mib = number("memory_kib") / 1024;
-    let gpus =
-        all("gpu").filter_map(|line| parse_gpu(line, memory_mib)).take(MAX_DEVICES).flat_map(split);
+    let gpus = table
+        .lines()
+        .filter_map(|line| parse_gpu(line, memory_mib))
+        .take(MAX_DEVICES)
+        .flat_map(split);
     let gpus = gpus.filter(|(uuid, _)| !uuid.contains(is_control)).unique_by(|(_, gpu)| gpu.index);
     let gpus = gpus.take(MAX_DEVICES).collect_vec();
     let devices_at = |index: u32| {
@@ -70,7 +70,9 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
         }
         None => (gpus.iter())
             .filter(|(uuid, gpu)| {
-                one("visible")
+                machine
+                    .visible_devices
+                    .as_ref()
                     .is_none_or(|list| is_cuda_visible(list, uuid, mig::gpu_of(gpu.index)))
             })
             .map(|(_, gpu)| gpu.clone())
@@ -80,48 +82,42 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
     let uuids =
         gpus.iter().filter(|(_, gpu)| is_usable(gpu)).map(|(id, gpu)| (id.to_string(), gpu.index));
 
-    let interfaces = all("address").filter_map(parse_interface).collect_vec();
+    let interfaces = machine.interfaces.iter().filter(|(name, _)| is_interface_name(name));
+    let interfaces = interfaces.map(|(name, ip)| (name.as_str(), ip.to_string())).collect_vec();
     // The address that sshd saw is the machine's own, whatever jump host or NAT lay in between.
-    // A shell with the scheduler's environment would report the user's own login instead.
-    let seen = one("connection")
+    // An agent with the scheduler's environment would report the user's own login instead.
+    let seen = machine
+        .ssh_connection
+        .as_ref()
         .filter(|_| !spec.access.capabilities().shares_environment)
         .and_then(|c| c.split(' ').nth(2))
         .filter(|address| is_address(address));
-    let outward =
-        interfaces.iter().map(|(_, ip)| *ip).find(|ip| ip.contains('.') && !ip.starts_with("127."));
+    let outward = interfaces
+        .iter()
+        .map(|(_, ip)| ip.as_str())
+        .find(|ip| ip.contains('.') && !ip.starts_with("127."));
     let address = spec.address.as_deref().or(seen).or(outward);
-    let interface = interfaces.iter().find(|(_, ip)| Some(*ip) == address).map(|(name, _)| *name);
+    let interface =
+        interfaces.iter().find(|(_, ip)| Some(ip.as_str()) == address).map(|(name, _)| *name);
 
     Ok(Facts {
-        workdir: workdir.to_owned(),
         root: format!("{workdir}/work/{owner_id}"),
-        cache: format!("{workdir}/cache/{}", one("cache").unwrap_or("host")),
+        cache: format!("{workdir}/cache/{cache_name}"),
+        workdir,
+        agent,
+        wake_fifo,
         kit: String::new(),
         uuids: uuids.collect(),
-        user: one("user").filter(|user| is_user(user)).unwrap_or_default().to_owned(),
+        user: format!("{}:{}", machine.user_id, machine.group_id),
         address: address.map(str::to_owned),
         interface: interface.map(str::to_owned),
         capacity: Capacity {
-            cpus: spec.cpus.unwrap_or(number("cpus").clamp(1, 1 << 20) as u32 * WHOLE),
+            cpus: spec.cpus.unwrap_or(machine.cpus.clamp(1, 1 << 20) * WHOLE),
             memory_mib: spec.memory_mib.unwrap_or(memory_mib),
             devices,
-            gpu_fault: all("gpu_fault")
-                .next()
-                .map(|fault| format!("nvidia-smi failed: {}", sanitize(fault.as_bytes()))),
+            gpu_fault,
         },
     })
-}
-
-/// Parses `0, GPU-1a2b, 24564, NVIDIA GeForce RTX 4090`.
-fn parse_gpu(line: &str, machine_memory_mib: u64) -> Option<(&str, Device)> {
-    let (index, uuid, memory, model) = line.splitn(4, ',').map(str::trim).collect_tuple()?;
-    let index = index.parse().ok()?;
-    let memory_mib = match memory.trim_matches(['[', ']']) {
-        // A GPU with unified memory, such as a GB10 or a Jetson, has none but the machine's.
-        "N/A" | "Not Supported" => machine_memory_mib,
-        amount => amount.parse().unwrap_or(0),
-    };
-    Some((uuid, Device { index, model: sanitize(model.as_bytes()), memory_mib }))
 }
 
 /// Returns whether `CUDA_VISIBLE_DEVICES` lists a device, by its index or a prefix of its UUID.
@@ -131,13 +127,6 @@ fn is_cuda_visible(list: &str, uuid: &str, index: u32) -> bool {
         entry.parse() == Ok(index) || (is_uuid && uuid.starts_with(entry))
     };
     list.split(',').map(str::trim).any(matches_entry)
-}
-
-/// Parses `2: eth0    inet 10.0.0.5/24 brd ...`.
-fn parse_interface(line: &str) -> Option<(&str, &str)> {
-    let (_, name, _, network) = line.split_whitespace().next_tuple()?;
-    let address = network.split('/').next()?;
-    (is_address(address) && is_interface_name(name)).then_some((name, address))
 }
 
 /// Returns whether `text` is an IP address. An IPv6 address may name its interface after a `%`.
@@ -150,11 +139,6 @@ fn is_interface_name(text: &str) -> bool {
     text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-@".contains(c))
 }
 
-fn is_user(text: &str) -> bool {
-    text.split_once(':')
-        .is_some_and(|(user, group)| [user, group].iter().all(|id| id.parse::<u32>().is_ok()))
-}
-
 #[cfg(test)]
 mod tests {
     use schedhost_ssh::Target;
@@ -163,14 +147,27 @@ mod tests {
     use super::*;
     use crate::Access;
 
-    const OUTPUT: &str = "workdir /home/me/.schedhost\ncache lab\ncpus 16\nmemory_kib 2097152\n\
-        connection 192.0.2.9 50000 198.51.100.5 22\n\
-        address 1: lo    inet 127.0.0.1/8 scope host lo\n\
-        address 2: eth0    inet 192.0.2.5/24 brd 192.0.2.255 scope global eth0\n\
-        address 3: eth1    inet 198.51.100.5/24 scope global eth1\n\
-        gpu 0, GPU-aa11, 24564, NVIDIA GeForce RTX 4090\n\
-        gpu 1, GPU-bb22, [N/A], NVIDIA GB10\n\
-        gpu NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n";
+    const TABLE: &str = "0, GPU-aa11, 24564, NVIDIA GeForce RTX 4090\n\
+        1, GPU-bb22, [N/A], NVIDIA GB10\n\
+        NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n";
+
+    fn machine(visible_devices: Option<&str>) -> MachineFacts {
+        let interfaces = [("lo", "127.0.0.1"), ("eth0", "192.0.2.5"), ("eth1", "198.51.100.5")];
+        MachineFacts {
+            workdir: "/home/me/.schedhost".into(),
+            cpus: 16,
+            memory_mib: 2048,
+            ssh_connection: Some("192.0.2.9 50000 198.51.100.5 22".into()),
+            visible_devices: visible_devices.map(String::from),
+            interfaces: interfaces.map(|(name, ip)| (name.into(), ip.parse().unwrap())).into(),
+            ..MachineFacts::default()
+        }
+    }
+
+    fn facts_of(spec: &MachineSpec, listing: &str, visible_devices: Option<&str>) -> Facts {
+        let report = GpuReport::Listed { table: TABLE.into(), listing: listing.into() };
+        check(machine(visible_devices), report, spec, "x").unwrap()
+    }
 
     fn indexes(facts: &Facts) -> Vec<u32> {
         facts.capacity.devices.iter().map(|device| device.index).collect()
@@ -178,7 +175,7 @@ mod tests {
 
     #[test]
     fn an_ssh_machine_is_known_by_the_address_that_its_sshd_saw() {
-        let facts = parse(OUTPUT, &MachineSpec::new(Access::Ssh(Target::default())), "x").unwrap();
+        let facts = facts_of(&MachineSpec::new(Access::Ssh(Target::default())), "", None);
         assert_eq!((facts.capacity.cpus, facts.capacity.memory_mib), (16_000, 2048));
         assert_eq!(indexes(&facts), [0, 1]);
         assert_eq!(facts.capacity.devices[0].memory_mib, 24564);
@@ -190,18 +187,21 @@ mod tests {
 
     #[test]
     fn fuzz_probes() {
-        let more = "user 0:0\nvisible 0,GPU-bb\ngpu_fault broken\nlisted GPU 1: GB10\n\
-                    listed   MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
+        let listing = "GPU 1: GB10\n  MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
+        let sample = (machine(Some("0,GPU-bb")), TABLE, listing);
         let spec = MachineSpec::new(Access::Ssh(Target::default()));
-        fuzz::run(3000, &[OUTPUT.to_owned() + more], |output| {
-            let Ok(facts) = parse(&String::from_utf8_lossy(output), &spec, "x") else {
+        fuzz::run(3000, &[schedhost_protocol::encode(&sample)], |bytes| {
+            let Ok((machine, table, listing)) = schedhost_protocol::decode(bytes) else {
+                return false;
+            };
+            let Ok(facts) = check(machine, GpuReport::Listed { table, listing }, &spec, "x") else {
                 return false;
             };
             assert!(indexes(&facts).iter().all_unique() && indexes(&facts).len() <= MAX_DEVICES);
             assert_sanitized(&facts.capacity.to_string(), 1 << 20);
             let texts =
                 [&facts.root, &facts.cache, &facts.user].into_iter().chain(facts.uuids.keys());
-            texts.for_each(|text| assert_sanitized(text, 3 * MAX_FACT_BYTES));
+            texts.for_each(|text| assert_sanitized(text, 3 * MAX_PATH_BYTES));
             for text in facts.address.iter().chain(&facts.interface) {
                 assert!(!text.contains(['$', '\'', '/', ',', '`']) && text.len() < 128, "{text}");
             }
@@ -211,23 +211,21 @@ mod tests {
 
     #[test]
     fn mig_instances_take_the_place_of_their_gpu() {
-        let output = OUTPUT.to_owned()
-            + "listed GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-aa11)\n\
-               listed GPU 1: NVIDIA GB10 (UUID: GPU-bb22)\n\
-               listed   MIG 4g.20gb     Device  0: (UUID: MIG-cc33)\n\
-               listed   MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
-        let facts = |devices, visible: &str| {
-            let spec = MachineSpec { devices, ..MachineSpec::new(Access::Local) };
-            parse(&(output.clone() + visible), &spec, "x").unwrap()
+        let listing = "GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-aa11)\n\
+            GPU 1: NVIDIA GB10 (UUID: GPU-bb22)\n  \
+            MIG 4g.20gb     Device  0: (UUID: MIG-cc33)\n  \
+            MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
+        let facts = |devices, visible| {
+            facts_of(&MachineSpec { devices, ..MachineSpec::new(Access::Local) }, listing, visible)
         };
-        let all = facts(None, "");
+        let all = facts(None, None);
         assert_eq!(indexes(&all), [0, 1010, 1011]);
         assert_eq!([0, 1011].map(|index| all.device_id(index)), ["0", "MIG-dd44"]);
         let last = &all.capacity.devices[2];
         assert_eq!((&*last.model, last.memory_mib), ("NVIDIA GB10 MIG 1g.5gb+me", 5000));
-        assert_eq!(indexes(&facts(Some(vec![1, 1011]), "")), [1010, 1011]);
-        assert_eq!(indexes(&facts(Some(vec![1011]), "")), [1011]);
-        assert_eq!(indexes(&facts(None, "visible MIG-cc33")), [1010]);
+        assert_eq!(indexes(&facts(Some(vec![1, 1011]), None)), [1010, 1011]);
+        assert_eq!(indexes(&facts(Some(vec![1011]), None)), [1011]);
+        assert_eq!(indexes(&facts(None, Some("MIG-cc33"))), [1010]);
     }
 
     #[test]
@@ -236,10 +234,10 @@ mod tests {
         for (visible, expected) in
             [("1", vec![1]), ("GPU-aa", vec![0]), ("", vec![]), ("-1", vec![])]
         {
-            let facts = parse(&format!("{OUTPUT}visible {visible}\n"), &spec, "x").unwrap();
+            let facts = facts_of(&spec, "", Some(visible));
             assert_eq!(indexes(&facts), expected, "{visible:?}");
         }
         let spec = MachineSpec { devices: Some(vec![0, 5]), ..spec };
-        assert_eq!(indexes(&parse(&format!("{OUTPUT}visible 1\n"), &spec, "x").unwrap()), [0, 5]);
+        assert_eq!(indexes(&facts_of(&spec, "", Some("1"))), [0, 5]);
     }
 }

@@ -1,18 +1,15 @@
-//! Follows a detached process. Its folder on the machine holds its script, pid, logs and exit code.
+//! Follows a detached process. Its folder on the machine holds its pid, logs and exit code.
 
 use std::{fs::OpenOptions, io::Write, path::Path, sync::Arc, time::Duration};
 
+use schedhost_protocol::{
+    files::ReadFile,
+    process::{MESSAGES_FILE, METRICS_FILE, ReadStatuses},
+};
 use schedhost_snapshot::DiskGuard;
 
-use crate::{
-    Error, Exchange, Logs, Machine, Mask, Secrets, Status, Watch, quote::sh, session::Lane,
-};
+use crate::{Error, Exchange, Logs, Machine, Mask, Secrets, Status, Watch};
 
-/// The file in a process's folder to which the process may append metrics. The worker protocol
-/// promises this name, and `sh/library.sh` and `sh/task.sh` spell it too.
-pub(crate) const METRICS_FILE: &str = "exchange/throughput";
-/// The most of a file that one command reads.
-const MAX_READ_BYTES: u64 = 4 << 20;
 /// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
 ///
 /// A stored copy is recognised as cut by its length, so the length of this text must not change.
@@ -47,11 +44,17 @@ impl Process {
 
     /// Masks `secrets` in the copies of the process's logs.
     pub fn masking(self, secrets: &Secrets) -> Self {
-        Self { mask: Mask::of(secrets), ..self }
+        Self { mask: Mask::of(secrets.values()), ..self }
     }
 
     pub fn watch(&self) -> Watch {
         self.machine.watch(&self.folder)
+    }
+
+    /// Returns whether the process has ever been started.
+    pub async fn was_started(&self) -> Result<bool, Error> {
+        let statuses = self.machine.link().call(ReadStatuses(vec![(&self.folder).into()])).await?;
+        Ok(Status::all(statuses, 1)?[0].was_started())
     }
 
     pub fn exchange(&self) -> Exchange {
@@ -129,7 +132,7 @@ impl Process {
 
     /// Reads some of the bytes of `messages` from `offset` to `end`, and at least one.
     pub async fn read_messages(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
-        self.read("exchange/messages", offset, end).await
+        self.read(MESSAGES_FILE, offset, end).await
     }
 
     /// Reads the metrics file in the same way. The process may also truncate that file.
@@ -139,10 +142,9 @@ impl Process {
 
     async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
         let file = format!("{}/{name}", self.folder);
-        let length = (end - offset).min(MAX_READ_BYTES);
-        let script = &sh!("read_range {} {} {}", file, offset, length);
-        let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
-        let mut piece = self.machine.link().run_for_bytes(lane, script).await?;
+        let length = (end - offset).min(ReadFile::MAX_LENGTH);
+        let read = self.machine.link().call(ReadFile { path: (&file).into(), offset, length });
+        let mut piece = read.await?.unwrap_or_default().into_vec();
         piece.truncate(length as usize);
         if piece.is_empty() {
             return Err(Error::on_machine(format!("{file} was removed or truncated")));

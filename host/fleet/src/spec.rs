@@ -20,6 +20,8 @@ pub struct MachineSpec {
     /// The address at which peers reach the machine.
     pub address: Option<String>,
     pub activate: Option<String>,
+    /// The path of an agent that the user has installed, in place of the embedded one.
+    pub agent: Option<String>,
     /// How many folders of ended members stay on the machine.
     pub keep: u32,
     pub lost_after: Duration,
@@ -52,6 +54,7 @@ impl MachineSpec {
             devices: None,
             address: None,
             activate: None,
+            agent: None,
             keep: 20,
             lost_after: Duration::from_secs(600),
             lease: None,

@@ -2,21 +2,26 @@
 //!
 //! No process of ours stays running there, because login nodes kill long-lived processes.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use itertools::Itertools;
 use schedhost_compat::metrics_file;
 use schedhost_core::{CommandOutput, ExitMarkers, ExternalJob};
-
-use crate::{
-    Error, Logs, Process, Secrets, Workspace,
-    error::sanitize,
-    quote::{command_line, sh},
-    session::Lane,
+use schedhost_protocol::{
+    RawPath,
+    command::{Command, Place, Run},
+    files::{FileOperation, ReadFile},
+    process::{MESSAGES_FILE, Program, marker},
 };
 
-/// A command that takes longer is killed, where the machine has `timeout`.
-const TIMEOUT_SECONDS: u32 = 120;
+use crate::{
+    Error, Logs, Process, Secrets, Workspace, error::sanitize, kit, member::MemberFolder,
+    quote::quote,
+};
+
+/// A command that takes longer is killed.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const LOGS: [&str; 2] = ["stdout", "stderr"];
 const MAX_STDERR_BYTES: usize = 16 << 10;
 /// The exit code of a command that vanished without one. A shell reports SIGKILL this way.
 const VANISHED: i32 = 137;
@@ -37,37 +42,32 @@ impl<'a> SubmitHost<'a> {
 
     /// Returns whether the submit command has ever been started.
     pub async fn was_submitted(&self) -> bool {
-        self.submission().watch().until(|_| true).await.was_started()
+        // If the machine cannot tell, the job may have been submitted.
+        self.submission().was_started().await.unwrap_or(true)
     }
 
     /// Runs the submit command to its end, unless it has ever been started. It is detached, so
     /// neither a lost connection nor the host's death cuts it short or loses its reply.
     pub async fn submit(&self, secrets: &Secrets) -> Result<(), Error> {
-        let member = self.workspace.folder();
+        let member = self.member();
         let commands = &self.job.commands;
-        let ask = sh!(". {}/prelude; exec \"$@\"\n", member.path());
-        let task = sh!("metrics_file_variable={}\n", metrics_file::PATH_VARIABLE)
-            + include_str!("../sh/task.sh");
-        let mut script = sh!(
-            "cd {}; mkdir -p {}; replace_file outside/ask {}; replace_file {} {}\n",
-            member.path(),
-            ExternalJob::FILES,
-            ask,
-            ExternalJob::TASK,
-            task,
-        );
+        let mut operations = vec![FileOperation::CreateFolder(self.file(ExternalJob::FILES))];
+        if member.link().exists(member.file("ready")).await? {
+            let task = self.task_script().await?;
+            operations.push(FileOperation::write(self.file(ExternalJob::TASK), task));
+        }
         for (name, text) in &commands.files {
-            script += &sh!("replace_file {}/{} {}\n", ExternalJob::FILES, name, text);
+            let path = self.file(&format!("{}/{name}", ExternalJob::FILES));
+            operations.push(FileOperation::write(path, text));
         }
         // The files are created here, so that no cache of a network disk remembers them as missing.
-        script +=
-            &self.for_each_process(r#"mkdir -p "$n/exchange"; true >>"$n/stdout" 2>>"$n/stderr""#);
-        member.link().run(Lane::Slow, &script).await?;
-
+        operations.extend(self.in_each_process(&["exchange"]).map(FileOperation::CreateFolder));
+        operations.extend(self.in_each_process(&LOGS).map(FileOperation::Touch));
+        member.link().apply(operations).await?;
         // A sweep's jobs take turns.
         let _turn = member.machine().locks().exclusive("submitting").await;
-        let run = sh!("exec sh {}/outside/ask ", member.path()) + &command_line(&commands.submit);
-        self.workspace.spawner().spawn(&self.submission(), &run, secrets).await?;
+        let program = Program::Command(self.command(&commands.submit));
+        self.workspace.spawner().spawn(&self.submission(), program, secrets).await?;
         self.submission().watch().until(|status| status.has_ended()).await;
         Ok(())
     }
@@ -86,7 +86,10 @@ impl<'a> SubmitHost<'a> {
 
     /// Prevents the submit command and the job's processes from starting, if they have not yet.
     pub async fn forbid_starts(&self) -> Result<(), Error> {
-        self.run("true >stopped || true").await.map(drop)
+        self.member()
+            .link()
+            .apply([FileOperation::Touch(self.file(marker::STOPPED)).ignoring_failure()])
+            .await
     }
 
     /// Runs a command other than submit, with these variables. A machine runs one at a time.
@@ -95,89 +98,114 @@ impl<'a> SubmitHost<'a> {
         argv: &[String],
         variables: &[(&str, &str)],
     ) -> Result<CommandOutput, Error> {
-        let member = self.workspace.folder();
-        let mut variables =
-            variables.iter().map(|(name, value)| sh!("export {}={}\n", name, value));
-        // A job whose folder is gone can still be cancelled, if the commands need no set-up.
-        let script = &format!(
-            r#"set +e; {}{}set -- {}
-            {}
-            ! command -v timeout >/dev/null || set -- timeout -s KILL {TIMEOUT_SECONDS} "$@"
-            {{ trailer=$({{ {{ "$@" 2>&4 3>&- 4>&- 5>&-; echo " $?" >&4; }} | head -c {} >&5; }} 4>&1); }} 5>&1
-            printf '\0%s' "$trailer""#,
-            self.workspace.inherited().script(),
-            variables.join(""),
-            command_line(argv),
-            sh!(r#"ask={}/outside/ask; [ ! -f "$ask" ] || set -- sh "$ask" "$@""#, member.path()),
-            Self::MAX_OUTPUT_BYTES,
-        );
-        let _turn = member.machine().locks().exclusive("asking").await;
-        let mut printed = member.link().run_for_bytes(Lane::Slow, script).await?;
-        let malformed = || Error::invalid_reply("a command's reply was invalid");
-        // A NUL ends the command's stdout. Its stderr, a space and its exit code follow.
-        let end = printed.iter().rposition(|&byte| byte == 0).ok_or_else(malformed)?;
-        let trailer = printed.split_off(end);
-        let space = trailer.iter().rposition(|&byte| byte == b' ').ok_or_else(malformed)?;
-        let code = str::from_utf8(&trailer[space + 1..]).ok().and_then(|code| code.parse().ok());
-        Ok(output(code.ok_or_else(malformed)?, printed, &trailer[1..space]))
+        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        let request = Run {
+            base: self.workspace.spawner().base_environment(variables.collect()),
+            command: self.command(argv),
+            timeout: TIMEOUT,
+            max_output_bytes: Self::MAX_OUTPUT_BYTES,
+        };
+        let _turn = self.member().machine().locks().exclusive("asking").await;
+        let printed = self.member().link().call(request).await?;
+        Ok(output(printed.code, printed.stdout, &printed.stderr))
     }
 
     /// Marks the job's processes as running, so that their logs and messages are followed.
     pub async fn open(&self) -> Result<(), Error> {
-        self.run(&self.for_each_process(r#"true >"$n/outside""#)).await.map(drop)
+        if self.member().link().exists(self.member().path().into()).await? {
+            self.update_processes(self.in_each_process(&["outside"]).map(FileOperation::Touch))
+                .await?;
+        }
+        Ok(())
     }
 
     /// Marks the job's processes as ended. It opens their files first, which makes a network disk
     /// report their true sizes.
     pub async fn close(&self) -> Result<(), Error> {
-        let close = r#"head -c 1 "$n"/std??? "$n/exchange/messages" >/dev/null 2>&1 || :; rm -f "$n/outside""#;
-        self.run(&self.for_each_process(close)).await.map(drop)
+        let reopen =
+            self.in_each_process(&[LOGS[0], LOGS[1], MESSAGES_FILE]).map(FileOperation::Reopen);
+        let close = self.in_each_process(&["outside"]).map(FileOperation::Remove);
+        self.update_processes(reopen.chain(close)).await
     }
 
-    /// Reads the markers that `sh/task.sh` writes when a process ends.
+    /// Reads the markers that the agent writes on a node when a process ends.
     pub async fn exit_markers(&self) -> Result<ExitMarkers, Error> {
-        let check = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || has_output=1"#;
-        let script = format!(
-            r#"is_done=done has_output=''; {}
-            cat outside/failed 2>/dev/null || echo ${{is_done:-$has_output}}"#,
-            self.for_each_process(check)
-        );
-        let markers = self.run(&script).await?;
-        let failure = markers.split_whitespace().collect_tuple().and_then(|(process, code)| {
+        let link = self.member().link();
+        let done = link.sizes(self.in_each_process(&["done"]).collect()).await?;
+        let logs = link.sizes(self.in_each_process(&LOGS).collect()).await?;
+        let failed =
+            link.read_text(self.member().file("outside/failed")).await?.unwrap_or_default();
+        let failure = failed.split_whitespace().collect_tuple().and_then(|(process, code)| {
             let process = process.parse().ok().filter(|&index| index < self.processes)?;
             Some(ExitMarkers::Failed {
                 process,
                 code: code.parse().ok().filter(|&code| code != 0)?,
             })
         });
-        Ok(failure.unwrap_or(match markers.trim() {
-            "done" => ExitMarkers::AllSucceeded,
-            "" => ExitMarkers::None,
-            _ => ExitMarkers::Unfinished,
-        }))
+        Ok(match failure {
+            Some(failure) => failure,
+            None if !failed.trim().is_empty() => ExitMarkers::Unfinished,
+            None if done.iter().all(Option::is_some) => ExitMarkers::AllSucceeded,
+            None if logs.iter().any(|size| *size > Some(0)) => ExitMarkers::Unfinished,
+            None => ExitMarkers::None,
+        })
     }
 
     /// Returns the last line of the external scheduler's log, or `None` if there is no such file.
     pub async fn scheduler_error_line(&self) -> Result<Option<String>, Error> {
-        let script =
-            sh!("[ ! -e {} ] || {{ echo; tail -n 1 {}; }}", ExternalJob::LOG, ExternalJob::LOG);
-        let line = self.run(&script).await?;
-        Ok((!line.is_empty()).then(|| sanitize(line.as_bytes())))
+        let link = self.member().link();
+        let path = self.file(ExternalJob::LOG);
+        let Some(size) = link.sizes(vec![path.clone()]).await?[0] else { return Ok(None) };
+        let length = MAX_STDERR_BYTES as u64;
+        let end = link.call(ReadFile { path, offset: size.saturating_sub(length), length }).await?;
+        let end = String::from_utf8_lossy(&end.unwrap_or_default()).into_owned();
+        Ok(Some(sanitize(end.lines().next_back().unwrap_or_default().as_bytes())))
+    }
+
+    /// Returns the script that the external scheduler runs for each process.
+    async fn task_script(&self) -> Result<String, Error> {
+        let member = self.member();
+        let _turn = member.machine().locks().exclusive("node agents").await;
+        let other_agents = kit::install_node_agents(member.link(), member.facts()).await?;
+        let variables = [
+            ("agent", member.facts().agent.as_str()),
+            ("other_agents", &other_agents),
+            ("member", member.path()),
+            ("metrics_variable", metrics_file::PATH_VARIABLE),
+        ];
+        let variables = variables.map(|(name, value)| format!("{name}={}\n", quote(value)));
+        Ok(variables.concat() + include_str!("../boot/start-task.sh"))
+    }
+
+    /// Changes the processes' folders, and brings their watches up to date.
+    async fn update_processes(
+        &self,
+        operations: impl Iterator<Item = FileOperation>,
+    ) -> Result<(), Error> {
+        self.member().link().apply(operations.collect_vec()).await?;
+        self.member().read_statuses(self.processes).await.map(drop)
+    }
+
+    /// A job whose folder is gone can still be cancelled, if the commands need no set-up.
+    fn command(&self, argv: &[String]) -> Command {
+        Command::new(argv).at(Place::Member(self.member().path().into()))
     }
 
     fn submission(&self) -> Process {
-        let folder = format!("{}/submit", self.workspace.folder().path());
-        self.workspace.spawner().process_in(folder)
+        self.workspace.spawner().process_in(self.member().file("submit"))
     }
 
-    fn for_each_process(&self, step: &str) -> String {
-        format!("for n in {}; do {step}; done", (0..self.processes).join(" "))
+    fn in_each_process(&self, names: &[&str]) -> std::vec::IntoIter<RawPath> {
+        let paths = (0..self.processes).cartesian_product(names);
+        paths.map(|(index, name)| self.file(&format!("{index}/{name}"))).collect_vec().into_iter()
     }
 
-    /// Runs a script in the member's folder, if that is still there.
-    async fn run(&self, script: &str) -> Result<String, Error> {
-        let script = sh!("cd {} 2>/dev/null || exit 0\n", self.workspace.folder().path()) + script;
-        self.workspace.folder().link().run(Lane::Quick, &script).await
+    fn file(&self, name: &str) -> RawPath {
+        self.member().file(name).into()
+    }
+
+    fn member(&self) -> &MemberFolder {
+        self.workspace.folder()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reaches a machine locally or over SSH.
 //!
-//! No other module tells the two apart. Both provide byte streams to `sh`, and [`Capabilities`]
+//! No other module tells the two apart. Both provide a byte stream to `sh`, and [`Capabilities`]
 //! says what else a caller may rely on.
 
 use std::{net::Ipv4Addr, process::Stdio};
@@ -31,14 +31,14 @@ pub struct Login {
     pub answers: Answers,
 }
 
-/// What a transport offers besides shells and tunnels. It is known without a connection.
+/// What a transport offers besides a shell and tunnels. It is known without a connection.
 #[derive(Clone, Copy)]
 pub(crate) struct Capabilities {
     /// Whether a path names the same file on the host and on the machine.
     pub shares_files: bool,
     /// Whether a port on the machine's loopback interface is also on the host's.
     pub shares_ports: bool,
-    /// Whether a shell starts with the scheduler's own environment, and not with a login's.
+    /// Whether the agent starts with the scheduler's own environment, and not with a login's.
     pub shares_environment: bool,
 }
 

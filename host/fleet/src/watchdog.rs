@@ -31,8 +31,12 @@ pub fn watchdog(expiry: Option<Timestamp>, unattended: Duration) -> String {
         ticks(unattended),
         ticks(boot_grace(unattended)),
     );
-    // Providers allow a start-up script only a few thousand bytes.
-    let lines = include_str!("../sh/watchdog.sh").lines().map(str::trim);
-    let code = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).join("\n");
-    format!("{settings}\n{code}\n")
+    format!("{settings}\n{}", compact(include_str!("../boot/watchdog.sh")))
+}
+
+/// Leaves out comments and indentation, since providers allow a start-up script only a few thousand
+/// bytes.
+pub(crate) fn compact(script: &str) -> String {
+    let lines = script.lines().map(str::trim);
+    lines.filter(|line| !line.is_empty() && !line.starts_with('#')).join("\n") + "\n"
 }

@@ -3,20 +3,31 @@
 use std::{path::Path, sync::Arc, time::Duration};
 
 use schedhost_core::{JobSpec, Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo};
+use schedhost_protocol::process::TimeLimit;
 use schedhost_snapshot::BlobStore;
 
 use crate::{
     Error, Machine, Preparation, Process, Secrets, Status, Variables,
-    member::{InheritedEnvironment, MemberFolder, Signaller, Spawner},
+    member::{Control, MemberFolder, Spawner},
     outputs::OutputDownload,
     prepare,
 };
+
+/// Says when and how the machine stops a member by itself.
+#[derive(Clone, Copy)]
+pub struct RunLimit {
+    /// The limit, from the start of the member's processes.
+    pub after: Duration,
+    pub grace: Duration,
+    /// How long a connected host may hold back the signal, to copy the checkpoint first.
+    pub host_timeout: Duration,
+}
 
 /// One member's folder on its machine, and the processes that the member starts there.
 #[derive(Clone)]
 pub struct Workspace {
     folder: MemberFolder,
-    inherited: InheritedEnvironment,
+    inherited: Option<Arc<Variables>>,
     limits: Limits,
 }
 
@@ -26,7 +37,7 @@ impl Workspace {
     pub async fn open(machine: Arc<Machine>, member: MemberId, submitted: Timestamp) -> Self {
         Self {
             folder: MemberFolder::open(machine, member, submitted).await,
-            inherited: InheritedEnvironment::default(),
+            inherited: None,
             limits: Limits::default(),
         }
     }
@@ -49,7 +60,7 @@ impl Workspace {
     /// command that submitted the job, if that is known.
     pub fn inheriting(self, submitter: Option<Arc<Variables>>) -> Self {
         let shares_environment = self.folder.machine().capabilities().shares_environment;
-        let inherited = InheritedEnvironment::new(submitter.filter(|_| shares_environment));
+        let inherited = submitter.filter(|_| shares_environment);
         Self { inherited, ..self }
     }
 
@@ -74,7 +85,7 @@ impl Workspace {
     /// Fills the member's folder with the project, its packages and its data.
     pub async fn prepare(&self, request: &Preparation<'_>) -> Result<WorkspaceInfo, Error> {
         if request.spec.has_files() {
-            prepare::with_project(&self.folder, &self.inherited, self.spawner(), request).await
+            prepare::with_project(self.spawner(), request).await
         } else {
             prepare::bare(&self.folder, request).await
         }
@@ -88,18 +99,23 @@ impl Workspace {
     pub async fn start(
         &self,
         index: usize,
-        plan: &PlannedProcess,
+        plans: &[&PlannedProcess],
         secrets: &Secrets,
+        limit: Option<RunLimit>,
     ) -> Result<(), Error> {
-        self.spawner().start(index, plan, secrets).await
+        let time_limit = limit.map(|RunLimit { after, grace, host_timeout }| {
+            let stop = self.control(plans).stop_request(Signal::Term, grace);
+            TimeLimit { after, host_timeout, stop }
+        });
+        self.spawner().start(index, plans[index], secrets, time_limit).await
     }
 
     /// Passes on a signal that is not meant to end the member.
     pub async fn notify(&self, plans: &[&PlannedProcess], signal: Signal) -> Result<(), Error> {
-        Signaller::new(&self.folder, &self.inherited, plans).notify(signal).await
+        self.control(plans).notify(signal).await
     }
 
-    /// Signals all the member's descendants, and kills those that outlast `grace`. Once none is
+    /// Signals the member's programs, and kills whatever outlasts `grace`. Once none is
     /// left and the clean-up commands have run, returns the last status of each process. Nothing
     /// can be started in the workspace afterwards.
     pub async fn stop(
@@ -108,7 +124,7 @@ impl Workspace {
         signal: Signal,
         grace: Duration,
     ) -> Result<Vec<Status>, Error> {
-        Signaller::new(&self.folder, &self.inherited, plans).stop(signal, grace).await
+        self.control(plans).stop(signal, grace).await
     }
 
     /// Fails if data that the member shared was changed while it ran, since it may then have read
@@ -137,12 +153,16 @@ impl Workspace {
         &self.folder
     }
 
-    pub(crate) fn inherited(&self) -> &InheritedEnvironment {
-        &self.inherited
+    pub(crate) fn spawner(&self) -> Spawner<'_> {
+        Spawner {
+            member: &self.folder,
+            inherited: self.inherited.as_ref(),
+            max_log: self.limits.log_bytes,
+        }
     }
 
-    pub(crate) fn spawner(&self) -> Spawner<'_> {
-        Spawner::new(&self.folder, &self.inherited, self.limits.log_bytes)
+    fn control<'a>(&'a self, plans: &'a [&'a PlannedProcess]) -> Control<'a> {
+        Control { member: &self.folder, spawner: self.spawner(), plans }
     }
 
     pub(crate) fn max_download_bytes(&self) -> u64 {

@@ -90,6 +90,7 @@ fn describe_input(input: &Input) -> String {
         }
         Input::MetricAmbiguous(id, _) => format!("a metric of {} is ambiguous", member(id)),
         Input::Released(id, result) => format!("releasing {} {}", member(id), outcome(result)),
+        Input::TimedOut(id, _) => format!("{} has reached its time limit", member(id)),
         Input::Checkpointed(id, _) => format!("a checkpoint of {} is stored", member(id)),
         Input::RestoredOnTrial(id, _) => format!("{} has a save on trial", member(id)),
         Input::Gathered(job, result) => format!("gathering job {job} {}", outcome(result)),

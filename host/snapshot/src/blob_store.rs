@@ -13,12 +13,11 @@ use std::{
 use bytesize::ByteSize;
 
 use crate::{
-    Delta, Excluded, Listing, Snapshot,
+    Blob, Excluded, Listing, Snapshot,
     cache::Cache,
     disk::Lock,
     error::{Context, Error},
     store_folder::{Batch, SCRATCH, StoreFolder},
-    tar_stream,
     upload::{Frame, Summary, read_frame},
 };
 
@@ -92,11 +91,9 @@ impl BlobStore {
         Ok(())
     }
 
-    /// Streams what `delta` sends as a GNU tar archive, with modes 644 and 755 and owner 0.
-    ///
-    /// After an error, what was written must not be used, even if it unpacks.
-    pub fn write_tar(&self, delta: &Delta, out: impl Write) -> Result<(), Error> {
-        tar_stream::write(delta.entries_to_send(), &self.blobs, out)
+    /// Returns the file that holds a blob. Its reader must check it against the blob's hash.
+    pub fn path_of(&self, blob: &Blob) -> PathBuf {
+        self.blobs.path_of(&blob.id())
     }
 
     /// Loads the snapshot with this id. The id may be any text: see [`Error::is_missing`].

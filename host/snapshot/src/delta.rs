@@ -4,17 +4,15 @@ use std::path::PathBuf;
 
 use crate::entry::{Entries, Node, SnapshotEntry};
 
-/// The steps from an older snapshot to a newer: `remove`, `prune`, then unpack the
-/// [tar stream](crate::BlobStore::write_tar). Paths are relative and may start with a dash.
+/// The steps from an older snapshot to a newer: `remove`, `prune`, and then `send`.
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
-    /// The paths for `rm -rf`: files and links that were deleted or changed, and folders that were
+    /// The files and links that were deleted or changed, and folders that were
     /// replaced by a file or link.
     pub remove: Vec<PathBuf>,
-    /// The paths for `rmdir`: deleted folders, deepest first. `rmdir` is meant to fail on a folder
-    /// in which a set-up command left files.
+    /// The deleted folders, deepest first. One in which a set-up command left files must stay.
     pub prune: Vec<PathBuf>,
-    send: Vec<(PathBuf, SnapshotEntry)>,
+    pub send: Vec<(PathBuf, SnapshotEntry)>,
 }
 
 impl Delta {
@@ -37,10 +35,6 @@ impl Delta {
             }
         }
         delta
-    }
-
-    pub(crate) fn entries_to_send(&self) -> &[(PathBuf, SnapshotEntry)] {
-        &self.send
     }
 
     /// Returns whether the two snapshots have the same contents.

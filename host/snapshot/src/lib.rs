@@ -2,7 +2,7 @@
 //!
 //! A client [`capture`]s a folder as a [`Snapshot`], which a [`BlobStore`] receives.
 //! The [`Delta`] between two snapshots is sent
-//! to a machine as a tar stream. Downloaded results go through [`unpack`] and [`merge`]. Data sets
+//! to a machine. Downloaded results go through [`unpack`] and [`merge`]. Data sets
 //! are never captured, only [`list`]ed.
 
 mod blob_store;
@@ -19,7 +19,6 @@ mod merge;
 mod rules;
 mod snapshot;
 mod store_folder;
-mod tar_stream;
 mod unpack;
 mod upload;
 mod walk;
@@ -28,6 +27,7 @@ pub use blob_store::BlobStore;
 pub use capture::capture;
 pub use delta::Delta;
 pub use disk_guard::DiskGuard;
+pub use entry::{Blob, Node, SnapshotEntry};
 pub use error::Error;
 pub use listing::{Listing, list};
 pub use merge::merge;

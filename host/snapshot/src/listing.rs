@@ -44,6 +44,16 @@ impl Listing {
         self.files.iter().map(|(path, stamp)| (Path::new(path), stamp.size))
     }
 
+    /// Returns a hash of each file's size and times, in the order of [`files`](Self::files).
+    pub fn stamps(&self) -> impl Iterator<Item = [u8; 16]> {
+        self.files.values().map(|stamp| {
+            let mut hash = [0; 16];
+            let bytes = postcard::to_allocvec(stamp).expect("plain data encodes into memory");
+            hash.copy_from_slice(&blake3::hash(&bytes).as_bytes()[..16]);
+            hash
+        })
+    }
+
     /// Returns the relative paths of the folders. Empty folders matter too, because PyTorch's
     /// `ImageFolder` numbers its classes by their folders.
     pub fn folders(&self) -> impl Iterator<Item = &Path> {

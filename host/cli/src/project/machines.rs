@@ -68,6 +68,7 @@ pub fn machine_spec(
         devices,
         address: machine.address,
         activate: machine.activate,
+        agent: machine.agent,
         keep: machine.keep.unwrap_or(defaults.keep),
         lost_after: machine.lost_after.map_or(defaults.lost_after, |period| period.0),
         ignored_gpu_processes,

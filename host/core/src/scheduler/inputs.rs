@@ -68,6 +68,7 @@ pub(super) fn route(
                 execution.process_exited(job, rentals, member, process, exit)
             });
         }
+        Input::TimedOut(id, at) => driver.timed_out(id, at),
         Input::Released(id, download) => {
             external_jobs.forget(id);
             driver.released(id, download);

@@ -112,7 +112,6 @@ impl Scheduler {
             let mut driver = self.parts.driver();
             match timer {
                 Timer::WaitLimit(id) => self.enforce_wait_limit(id),
-                Timer::RunLimit(id) => driver.enforce_run_limit(id),
                 Timer::Quorum(id) => driver.advance(id),
                 Timer::ConnectGrace(id) => driver.queue.review(driver.context, id),
                 Timer::LostAfter(machine) => driver.enforce_lost_after(&machine),

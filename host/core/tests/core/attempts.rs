@@ -71,15 +71,17 @@ fn a_cancel_after_a_failure_stops_the_retries() {
 }
 
 #[test]
-fn max_run_fails_a_job_unless_it_finished_in_time_while_the_host_was_away() {
-    for (finished, state, why) in [(true, Succeeded, ""), (false, Failed, "max_run of 10s")] {
+fn max_run_is_measured_by_the_machine_whatever_the_hosts_clock_does() {
+    for (has_timed_out, state, why) in [(false, Succeeded, ""), (true, Failed, "max_run of 10s")] {
         let mut world = running(JobSpec { max_run: Some(Duration::from_secs(10)), ..gang(1) });
-        world.advance_time(9);
-        if finished {
-            world.exit_unseen(member(1, 0), 0);
+        world.advance_time(7200);
+        world.run();
+        assert_eq!(world.states(), [Running]);
+        if has_timed_out {
+            world.send_input(Input::TimedOut(member(1, 0), world.now));
         }
-        world.now = world.now + Duration::from_secs(100);
-        world.restart();
+        // A program that handles the signal may exit cleanly.
+        world.exit(member(1, 0), 0);
         world.run();
         world.assert_ended(1, state, why);
     }

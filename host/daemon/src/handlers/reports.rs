@@ -129,5 +129,5 @@ fn find_error_output(job: &Job, state: &StateFolder, known: &Secrets) -> Option<
         Some((_, member, index)) => folder.logs(member, index),
         None => job.latest_members().find_map(|member| folder.setup_logs(member.id).pop())?,
     };
-    Some(Mask::of(&secrets).text(&logs.tail())).filter(|tail| !tail.is_empty())
+    Some(Mask::of(secrets.values()).text(&logs.tail())).filter(|tail| !tail.is_empty())
 }

@@ -7,6 +7,10 @@ use std::{
 };
 
 use itertools::Itertools;
+use schedhost_protocol::{
+    checkpoint::SnapshotKind,
+    transfer::{ArchiveEntry, Source},
+};
 use schedhost_snapshot::DiskGuard;
 
 use super::{
@@ -15,12 +19,10 @@ use super::{
     listing::{Listing, ListingEntry, within},
     remote::RemoteCheckpoint,
     slot::Slot,
-    survey::{Snapshot, Survey},
+    survey::Survey,
 };
-use crate::{Error, error::blocking, quote::quote_path};
+use crate::{Error, download, error::blocking};
 
-/// This many of the longest paths still fit on a command line.
-const MAX_BATCH: usize = 200;
 /// The most that an archive spends on one entry besides its contents, and on its own end.
 const ARCHIVE_OVERHEAD: u64 = 32 << 10;
 /// How much the logs in one archive may have grown since they were listed.
@@ -51,7 +53,7 @@ impl Downloader {
         survey: &Survey,
         listing: Listing,
         growing: BTreeSet<PathBuf>,
-        snapshot: Option<Snapshot>,
+        snapshot: Option<SnapshotKind>,
     ) -> Result<Option<Draft>, Error> {
         let last_synced = self.slot.last_synced();
         let known = self
@@ -69,7 +71,7 @@ impl Downloader {
         let mut archives = Vec::new();
         let downloaded = self.download_archives(&draft, &source, &missing, &mut archives).await;
         let mut changed = BTreeSet::new();
-        if snapshot != Some(Snapshot::Copies) {
+        if snapshot != Some(SnapshotKind::Copies) {
             let after = self.remote.list(&source).await?;
             let has_changed = |(path, entry): &(PathBuf, ListingEntry)| {
                 !after.has(path, entry) && !draft.growing.contains(path)
@@ -151,32 +153,33 @@ impl Downloader {
         archives: &mut Vec<PathBuf>,
     ) -> Result<(), Error> {
         // A checkpoint that is itself a link is followed, while links within a folder stay links.
-        let (folder, top, options) = if draft.is_folder() {
-            (source, PathBuf::from("."), "-cf")
+        let (folder, top) = if draft.is_folder() {
+            (source, PathBuf::new())
         } else {
-            (source.parent().unwrap_or(source), Path::new(".").join(&draft.name), "-chf")
+            (source.parent().unwrap_or(source), PathBuf::from(&draft.name))
         };
         let (growing, fixed): (Vec<_>, Vec<_>) =
             missing.iter().partition(|(path, _)| draft.growing.contains(path));
-        let fixed = fixed.chunks(MAX_BATCH).map(|batch| (batch, false));
-        let growing = growing.chunks(MAX_BATCH).map(|batch| (batch, true));
-        for (batch, is_growing) in fixed.chain(growing).collect_vec() {
-            let names = batch.iter().map(|(path, _)| quote_path(&within(&top, path))).join(" ");
-            // GNU tar would take a backslash in a name for an escape.
-            let mut script = format!(
-                "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {options} - {names}",
-                quote_path(folder)
-            );
-            let sizes = batch.iter().map(|(_, entry)| entry.size.saturating_add(ARCHIVE_OVERHEAD));
-            let mut limit = sizes.fold(ARCHIVE_OVERHEAD, u64::saturating_add);
-            if is_growing {
-                // tar fails if a file grows while it is read, although its archive is sound.
-                script += " || :";
-                limit = limit.saturating_add(LOG_GROWTH);
+        for (files, is_growing) in [(fixed, false), (growing, true)] {
+            if files.is_empty() {
+                continue;
             }
+            let entries = files.iter().map(|(path, _)| ArchiveEntry {
+                path: within(&top, path).into(),
+                follows_link: !draft.is_folder(),
+            });
+            let source = Source::Archive { folder: folder.into(), entries: entries.collect() };
+            let sizes = files.iter().map(|(_, entry)| entry.size.saturating_add(ARCHIVE_OVERHEAD));
+            let slack = ARCHIVE_OVERHEAD + if is_growing { LOG_GROWTH } else { 0 };
+            let limit = sizes.fold(slack, u64::saturating_add);
             let archive = draft.archives().join(archives.len().to_string());
-            self.remote.member.link().download(&script, &archive, limit).await?;
+            let problem =
+                download::to_file(self.remote.member.link(), &source, &archive, limit).await?;
             archives.push(archive);
+            // A log may be deleted or truncated at any time, and no save depends on it.
+            if let Some(problem) = problem.filter(|_| !is_growing) {
+                return Err(problem);
+            }
         }
         Ok(())
     }

@@ -11,12 +11,16 @@ use std::{
 
 use itertools::Itertools;
 use memchr::memmem;
+use schedhost_protocol::{
+    checkpoint::{Entries, Entry},
+    member::FileKind,
+};
 use schedhost_snapshot::is_within_path_limits;
 
 use super::names::{is_ambiguous_log, is_log, is_temporary};
 use crate::Error;
 
-pub(super) const MAX_ENTRIES: usize = 200_000;
+const MAX_ENTRIES: usize = Entries::MAX_LENGTH;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum EntryKind {
@@ -52,9 +56,9 @@ impl ListingEntry {
     }
 }
 
-/// Reads the seconds since the epoch that begin `text`, and the first fraction in it. GNU `stat`
-/// prints the fraction only as part of a date.
-pub(super) fn parse_time(text: &str) -> Option<Duration> {
+/// Reads the seconds since the epoch that begin `text`, and the first fraction in it. In a listing
+/// of release 0.1.0, that fraction is part of a date.
+fn parse_time(text: &str) -> Option<Duration> {
     let seconds = text.split([' ', '.']).next()?.parse().ok()?;
     let fraction = text.split_once('.').map_or("", |(_, rest)| rest);
     let digits = fraction.chars().take_while(char::is_ascii_digit).chain(std::iter::repeat('0'));
@@ -68,23 +72,51 @@ pub(super) fn parse_time(text: &str) -> Option<Duration> {
 pub(super) struct Listing(pub BTreeMap<PathBuf, ListingEntry>);
 
 impl Listing {
-    /// Reads the entries that `list` in `sh/checkpoint.sh` prints, without sockets and the like.
+    pub fn from_machine(Entries(entries): Entries) -> Result<Self, Error> {
+        let seconds = |time: Duration| format!("{}.{:09}", time.as_secs(), time.subsec_nanos());
+        let convert = |Entry { path, kind, size, inode, born, modified }| {
+            let kind = match kind {
+                FileKind::Folder => EntryKind::Folder,
+                FileKind::File => EntryKind::File,
+                FileKind::Link => EntryKind::Link,
+            };
+            let born = born.map_or("-".into(), seconds);
+            let stamp = format!("{inode} {born}|{}", seconds(modified));
+            (path.0, ListingEntry { kind, size, stamp })
+        };
+        Self::checked(entries.into_iter().map(convert)).ok_or_else(|| {
+            Error::invalid_reply(format!(
+                "its list of files is malformed, has over {MAX_ENTRIES} entries, or has too long a name"
+            ))
+        })
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) writes.
     pub fn parse(mut text: &[u8]) -> Option<Self> {
-        let mut listing = Self::default();
+        let mut entries = Vec::new();
         while !text.is_empty() {
             let (record, rest) = text.split_at(memmem::find(text, b"//\n")?);
             text = &rest[3..];
             let (facts, name) = record.splitn(2, |&byte| byte == b'/').collect_tuple()?;
             let (mode, size, stamp) = str::from_utf8(facts).ok()?.splitn(3, ' ').collect_tuple()?;
             let path = Path::new(OsStr::from_bytes(name)).strip_prefix(".").ok()?;
-            let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
-            if !is_below || !is_within_path_limits(path) || listing.0.len() == MAX_ENTRIES {
-                return None;
-            }
             if let Some(kind) = EntryKind::of(u32::from_str_radix(mode, 16).ok()?) {
                 let entry = ListingEntry { kind, size: size.parse().ok()?, stamp: stamp.into() };
-                listing.0.insert(path.to_owned(), entry);
+                entries.push((path.to_owned(), entry));
             }
+        }
+        Self::checked(entries)
+    }
+
+    /// Returns `None` if an entry lies outside the checkpoint or behind a link, or passes a limit.
+    fn checked(entries: impl IntoIterator<Item = (PathBuf, ListingEntry)>) -> Option<Self> {
+        let mut listing = Self::default();
+        for (path, entry) in entries {
+            let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
+            if !is_below || !is_within_path_limits(&path) || listing.0.len() == MAX_ENTRIES {
+                return None;
+            }
+            listing.0.insert(path.components().collect(), entry);
         }
         let mut parents = listing.0.keys().filter_map(|path| path.parent());
         parents.all(|parent| listing.is_folder(parent)).then_some(listing)

@@ -33,7 +33,7 @@ use last::LastCopy;
 use periodic::{PeriodicCopy, PeriodicState};
 use program::Program;
 use remote::RemoteCheckpoint;
-use schedhost_core::{Checkpoint, Job, Member, OnLoss, Signal};
+use schedhost_core::{Checkpoint, Job, Member, OnLoss};
 use send::Sender;
 pub use slot::Fetched;
 use slot::Slot;
@@ -86,7 +86,6 @@ impl CheckpointSync {
         let program = Program {
             member: workspace.folder().clone(),
             process_count: member.processes.len(),
-            is_contained: member.processes.iter().any(|process| process.plan.signal.is_some()),
             is_delegated: spec.delegation.is_some(),
         };
         Self::from_parts(&workspace, slot, program, Timing { every: checkpoint.every }, peers)
@@ -127,7 +126,7 @@ impl CheckpointSync {
     }
 
     pub async fn is_running(&self) -> bool {
-        self.program.statuses().await.iter().any(|status| !status.has_ended())
+        self.program.statuses().await.is_ok_and(|all| all.iter().any(|status| !status.has_ended()))
     }
 
     /// Gives the member its slot's checkpoint, or else the lowest slot's. Another slot's copy
@@ -161,15 +160,10 @@ impl CheckpointSync {
         LastCopy { remote, slot, program, downloader, timing: *timing }.fetch().await
     }
 
-    /// Returns whether this host or an earlier one has begun to stop the member.
-    pub async fn was_signalled(&self) -> Result<bool, Error> {
-        self.program.was_signalled().await
-    }
-
-    /// Signals a program that a shell wraps, and no other: see `sh/interrupt.sh`. Call this just
-    /// before [`Workspace::stop`]. Returns the grace that is left for that.
-    pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
-        self.program.interrupt(signal, grace).await
+    /// Asks the machine to hold back the signal of a time limit. Returns whether the member has
+    /// been signalled already, by the machine or by an earlier host.
+    pub async fn announce_stop(&self) -> Result<bool, Error> {
+        self.program.announce_stop().await
     }
 
     /// Removes the copies on the host that are no longer needed.
@@ -183,7 +177,7 @@ impl CheckpointSync {
     /// that takes longer than `grace`, returns what was still being written.
     pub async fn await_background_writers(&self, grace: Duration) -> Result<Option<String>, Error> {
         let has_succeeded =
-            self.program.statuses().await.iter().all(|status| status.code == Some(0));
+            self.program.statuses().await?.iter().all(|status| status.code == Some(0));
         let began = Instant::now();
         while has_succeeded && self.program.has_descendants().await? {
             let Some(why) = self.ongoing_write().await? else { break };

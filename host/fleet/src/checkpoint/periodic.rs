@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use schedhost_protocol::checkpoint::SnapshotKind;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
     program::Program,
     remote::RemoteCheckpoint,
     slot::{Fetched, Integrity, Slot},
-    survey::{Snapshot, Survey},
+    survey::Survey,
     timing::Timing,
 };
 use crate::Error;
@@ -37,7 +38,7 @@ pub(super) struct PeriodicState {
     /// The time of the last copy, or else of the first check.
     copied_at: Option<Instant>,
     /// The snapshot that the next download needs, because files changed during the last one.
-    snapshot: Option<Snapshot>,
+    snapshot: Option<SnapshotKind>,
 }
 
 /// One periodic check of a checkpoint.
@@ -158,7 +159,7 @@ impl PeriodicCopy<'_> {
         last_synced: &LastSynced,
         why: String,
     ) -> Result<Fetched, Error> {
-        let kind = self.state.snapshot.unwrap_or(Snapshot::Links);
+        let kind = self.state.snapshot.unwrap_or(SnapshotKind::Links);
         let snapshot = survey.has_room_for_snapshot().then_some(kind);
         let mut obstacle = why.clone();
         for share in GAPS {
@@ -219,7 +220,7 @@ impl PeriodicCopy<'_> {
         &mut self,
         survey: &Survey,
         listing: Listing,
-        snapshot: Option<Snapshot>,
+        snapshot: Option<SnapshotKind>,
         integrity: Integrity,
     ) -> Result<Fetched, Error> {
         let growing = listing.files().map(|(path, _)| path);
@@ -227,7 +228,7 @@ impl PeriodicCopy<'_> {
             growing.filter(|path| self.state.observations.is_growing(path)).cloned().collect();
         // A writer that has died leaves its file closed and unchanged, so `fetch_last` must judge
         // it.
-        let downloaded = if self.program.has_failed().await {
+        let downloaded = if self.program.has_failed().await? {
             None
         } else {
             Some(self.downloader.download(survey, listing, growing, snapshot).await)
@@ -236,7 +237,7 @@ impl PeriodicCopy<'_> {
             self.remote.remove_snapshot().await;
         }
         match downloaded {
-            Some(Ok(Some(draft))) if !self.program.has_failed().await => {
+            Some(Ok(Some(draft))) if !self.program.has_failed().await? => {
                 self.state.flawed_since = None;
                 self.state.copied_at = Some(Instant::now());
                 self.slot.commit(survey, vec![(draft, integrity)]).await
@@ -247,14 +248,15 @@ impl PeriodicCopy<'_> {
             }
             None => Ok(Fetched::Unchanged),
             Some(Ok(None)) => {
-                let next = if snapshot.is_some() { Snapshot::Copies } else { Snapshot::Links };
+                let next =
+                    if snapshot.is_some() { SnapshotKind::Copies } else { SnapshotKind::Links };
                 self.state.snapshot = Some(next);
                 Ok(Fetched::Unsettled("it changes faster than it can be copied".into()))
             }
             Some(Err(error)) => {
                 // Hard links fail across file systems, and for another user's files.
                 if snapshot.is_some() {
-                    self.state.snapshot = Some(Snapshot::Copies);
+                    self.state.snapshot = Some(SnapshotKind::Copies);
                 }
                 Err(error)
             }

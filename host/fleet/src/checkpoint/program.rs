@@ -1,19 +1,16 @@
-//! Signals a program in a way that keeps its exit code, and determines how the program ended.
+//! Determines how the program that writes a checkpoint has ended.
 
-use std::time::Duration;
-
-use schedhost_core::Signal;
-use tokio::time::{Instant, sleep};
-
-use crate::{
-    Error, Status,
-    member::{MemberFolder, has_descendants},
-    quote::sh,
-    session::Lane,
+use schedhost_protocol::{
+    files::FileOperation,
+    process::{HasDescendants, marker},
 };
+
+use crate::{Error, Status, member::MemberFolder};
 
 /// The exit code that a shell reports for a program that SIGKILL has ended.
 const KILLED: i32 = 137;
+/// This marker says that a background process was still saving when it had to be stopped.
+const UNFINISHED: &str = "unfinished";
 
 /// How a member's processes ended, which says how far to trust what they wrote last.
 #[derive(PartialEq)]
@@ -31,54 +28,34 @@ pub(super) enum End {
 pub(super) struct Program {
     pub member: MemberFolder,
     pub process_count: usize,
-    /// Whether a launcher's own command carries signals to the member, as for a container.
-    pub is_contained: bool,
     /// Whether an external scheduler runs the member's processes.
     pub is_delegated: bool,
 }
 
 impl Program {
-    pub async fn statuses(&self) -> Vec<Status> {
-        let watches = (0..self.process_count).map(|index| self.member.watch_process(index));
-        futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
+    pub async fn statuses(&self) -> Result<Vec<Status>, Error> {
+        self.member.read_statuses(self.process_count).await
     }
 
     pub async fn has_descendants(&self) -> Result<bool, Error> {
-        has_descendants(&self.member).await
+        self.member.link().call(HasDescendants(self.member.identity())).await
     }
 
-    pub async fn has_failed(&self) -> bool {
-        let statuses = self.statuses().await;
-        statuses.iter().any(|it| it.was_started() && it.has_ended() && it.code != Some(0))
+    pub async fn has_failed(&self) -> Result<bool, Error> {
+        let statuses = self.statuses().await?;
+        Ok(statuses.iter().any(|it| it.was_started() && it.has_ended() && it.code != Some(0)))
     }
 
-    /// Returns whether this host or an earlier one has begun to stop the member.
-    pub async fn was_signalled(&self) -> Result<bool, Error> {
-        Ok(!self
-            .run_in_member_folder("[ ! -e interrupted ] && [ ! -e stopped ] || echo yes")
-            .await?
-            .is_empty())
+    /// Asks the machine to hold back the signal of a time limit. Returns whether the member has
+    /// been signalled already, by the machine or by an earlier host.
+    pub async fn announce_stop(&self) -> Result<bool, Error> {
+        let announce = FileOperation::Touch(self.member.file(marker::STOP_ANNOUNCED).into());
+        self.member.link().apply([announce.ignoring_failure()]).await?;
+        Ok(self.has_files([marker::INTERRUPTED, marker::STOPPED]).await?.contains(&true))
     }
 
-    /// Signals a program that a shell wraps, and no other. Returns what is left of `grace`.
-    pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
-        let call = |function: &str| {
-            let call = sh!("{} {} {} {}", function, self.member.mark(), signal, self.is_contained);
-            include_str!("../../sh/interrupt.sh").to_owned() + &call
-        };
-        self.run_in_member_folder(&call("interrupt")).await?;
-        let signalled = Instant::now();
-        while !self.run_in_member_folder(&call("release")).await?.is_empty()
-            && signalled.elapsed() < grace
-        {
-            sleep(Duration::from_millis(100)).await;
-        }
-        Ok(grace.saturating_sub(signalled.elapsed()))
-    }
-
-    /// Records that a background process was still saving when it had to be stopped.
     pub async fn mark_unfinished(&self) -> Result<(), Error> {
-        self.run_in_member_folder("true >unfinished").await.map(drop)
+        self.member.link().apply([FileOperation::Touch(self.member.file(UNFINISHED).into())]).await
     }
 
     pub async fn end(&self) -> Result<End, Error> {
@@ -88,25 +65,25 @@ impl Program {
             let status = self.member.watch_process(index).until(Status::has_ended).await;
             codes.push(status.code.unwrap_or(KILLED));
         }
-        let script = "ls -d interrupted killed unfinished [0-9]*/done 2>/dev/null || :
-            cat codes 2>/dev/null || :";
-        let output = self.run_in_member_folder(script).await?;
-        let has = |marker| output.split_whitespace().any(|word| word == marker);
         if self.is_delegated {
             // An external scheduler's nodes leave `done` after a success, and no exit code.
-            let all_done = output.matches("/done").count() == self.process_count;
+            let markers = (0..self.process_count).map(|index| format!("{index}/done"));
+            let all_done = !self.has_files(markers).await?.contains(&false);
             return Ok(if all_done { End::Succeeded } else { End::Failed });
         }
         // A wrapping shell dies of the signal, so its program's code is recorded separately.
+        let wrapped = self.member.link().read_text(self.member.file(marker::CODES)).await?;
+        let wrapped = wrapped.unwrap_or_default();
         let wrapped: Vec<i32> =
-            output.split_whitespace().filter_map(|it| it.parse().ok()).collect();
+            wrapped.split_whitespace().filter_map(|it| it.parse().ok()).collect();
         if !wrapped.is_empty() {
             codes = wrapped;
         }
+        let markers = self.has_files([marker::INTERRUPTED, marker::KILLED, UNFINISHED]).await?;
+        let [was_interrupted, was_killed, is_unfinished] = [markers[0], markers[1], markers[2]];
         // An uncaught exception exits with 1, as does torchrun when its workers died of the signal.
         let is_deliberate = |code: &i32| matches!(code, 0 | 2..=125);
-        let was_interrupted = has("interrupted");
-        Ok(if codes.contains(&KILLED) || has("unfinished") || (was_interrupted && has("killed")) {
+        Ok(if codes.contains(&KILLED) || is_unfinished || (was_interrupted && was_killed) {
             End::Killed
         } else if was_interrupted && codes.iter().all(is_deliberate) {
             End::Stopped
@@ -117,8 +94,12 @@ impl Program {
         })
     }
 
-    async fn run_in_member_folder(&self, script: &str) -> Result<String, Error> {
-        let script = sh!("cd {}\n", self.member.path()) + script;
-        self.member.link().run(Lane::Quick, &script).await
+    /// Returns whether each of these exists in the member's folder.
+    async fn has_files(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<bool>, Error> {
+        let paths = names.into_iter().map(|name| self.member.file(name.as_ref()).into()).collect();
+        Ok(self.member.link().sizes(paths).await?.iter().map(Option::is_some).collect())
     }
 }

@@ -2,26 +2,24 @@
 
 use std::{
     cmp::Reverse,
-    io::{self, BufWriter, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use itertools::Itertools;
-use tempfile::NamedTempFile;
+use schedhost_protocol::{RawPath, files::FileOperation};
 
 use super::{
     choice::{Chooser, Restored},
     history::StoredCopy,
     listing::{EntryKind, Listing, within},
-    remote::{FUNCTIONS, RemoteCheckpoint},
+    remote::RemoteCheckpoint,
     slot::Slot,
 };
 use crate::{
     Error,
     error::blocking,
-    quote::{quote_path, sh},
-    session::Lane,
+    upload::{Contents, Upload, UploadEntry},
 };
 
 pub(super) struct Sender<'a> {
@@ -70,43 +68,42 @@ impl Sender<'_> {
         let changed =
             new.0.iter().filter(|(path, entry)| !is_existing_folder(path) && !old.has(path, entry));
         let changed = changed.map(|(path, _)| path.clone()).collect_vec();
-        self.stage(&copy, changed.clone()).await?;
 
         let root = version.join(self.slot.name()?);
-        let top = Path::new(".").join(self.slot.name()?);
         let moves = changed.iter().filter(|path| path.parent().is_none_or(is_existing_folder));
         let moves = moves.sorted_by_cached_key(|path| move_order(&root, path, &old, &new));
         let is_gone = |path: &&PathBuf| {
             !new.0.contains_key(*path) && path.parent().is_some_and(|it| new.is_folder(it))
         };
-        let steps = (new.is_folder(Path::new("")).then_some(("mkdir -p", Path::new(""))))
-            .into_iter()
-            .chain(moves.map(|path| ("put", path.as_path())))
-            .chain(old.0.keys().filter(is_gone).map(|path| ("remove", path.as_path())));
         let remote = self.remote.path();
-        let parent = remote.parent().unwrap_or(&remote).display();
-        let script = [
-            FUNCTIONS.to_owned(),
-            sh!("staged={}; mkdir -p {}; cd {}\n", self.staged(), parent, parent),
-            steps
-                .map(|(step, path)| format!("{step} {}\n", quote_path(&within(&top, path))))
-                .join(""),
-        ];
-        self.remote.member.link().run(Lane::Slow, &script.concat()).await?;
+        let staged = Path::new(&self.staged()).join(self.slot.name()?);
+        let at = |top: &Path, path: &Path| RawPath::from(within(top, path));
+        let is_folder = new.is_folder(Path::new(""));
+        let folder = if is_folder { &remote } else { remote.parent().unwrap_or(&remote) };
+        let mut steps = vec![FileOperation::CreateFolder(folder.into())];
+        steps.extend(
+            moves.map(|path| FileOperation::Rename {
+                from: at(&staged, path),
+                to: at(&remote, path),
+            }),
+        );
+        steps.extend(
+            old.0.keys().filter(is_gone).map(|path| FileOperation::Remove(at(&remote, path))),
+        );
+        self.stage(&copy, changed.clone()).await?;
+        self.remote.member.link().apply(steps).await?;
         self.slot.record_synced(Some(version), new)
     }
 
     async fn replace_with(&self, copy: &StoredCopy) -> Result<Listing, Error> {
         let listing = self.slot.list_version(&copy.version).await?;
         self.stage(copy, listing.0.keys().cloned().collect()).await?;
-        let script = sh!(
-            r#"new={}/{}; [ -e "$new" ] || exit 0; make_room {} {}; mv "$new" "./$rest""#,
-            self.staged(),
-            self.slot.name()?.display(),
-            self.remote.member.project(),
-            self.remote.relative_path.display(),
-        );
-        self.remote.member.link().run(Lane::Slow, &script).await?;
+        let put_in_place = FileOperation::MoveInto {
+            from: Path::new(&self.staged()).join(self.slot.name()?).into(),
+            tree: self.remote.member.project().into(),
+            path: (&self.remote.relative_path).into(),
+        };
+        self.remote.member.link().apply([put_in_place]).await?;
         Ok(listing)
     }
 
@@ -114,26 +111,14 @@ impl Sender<'_> {
     async fn stage(&self, copy: &StoredCopy, paths: Vec<PathBuf>) -> Result<(), Error> {
         let copy = copy.clone();
         let name = PathBuf::from(self.slot.name()?);
-        let scratch = self.slot.store.draft().map_err(Error::at(&self.slot.store.0))?;
-        let folder = scratch.clone();
-        let pack = move || pack(&copy, &name, &paths, &folder).map_err(Error::at(&copy.version));
-        let (archive, length) = blocking(pack).await?;
-        // tar may stop reading before the archive's last blocks.
-        let script = sh!(
-            r#"staged={}; remove "$staged"; mkdir "$staged"; cd "$staged"
-            head -c {} | {{ tar -xof -; cat >/dev/null; }}"#,
-            self.staged(),
-            length
-        );
-        let sent = self
-            .remote
-            .member
-            .link()
-            .feed_file(&|| script.clone(), archive.path(), 0, length)
-            .await;
-        drop((archive, scratch));
-        self.slot.tidy().await;
-        sent
+        let upload = Upload {
+            folder: self.staged(),
+            journal: self.remote.member.file("staged.upload"),
+            entries: blocking(move || entries(&copy, &name, &paths)).await?,
+            before: vec![FileOperation::Remove(self.staged().into())],
+            ..Upload::default()
+        };
+        upload.send(self.remote.member.link()).await
     }
 
     fn staged(&self) -> String {
@@ -154,29 +139,25 @@ fn move_order(root: &Path, path: &Path, old: &Listing, new: &Listing) -> impl Or
     (is_pointer, name.contains(".index"), old.0.contains_key(path), age_and_size)
 }
 
-/// Archives the entries with their times, since programs look for the newest file.
-fn pack(
-    copy: &StoredCopy,
-    name: &Path,
-    paths: &[PathBuf],
-    scratch: &Path,
-) -> io::Result<(NamedTempFile, u64)> {
-    let file = NamedTempFile::new_in(scratch)?;
-    let mut archive = tar::Builder::new(BufWriter::new(file.as_file()));
-    archive.follow_symlinks(false);
-    archive.sparse(false);
+/// Describes the entries with their times, since programs look for the newest file or folder.
+fn entries(copy: &StoredCopy, name: &Path, paths: &[PathBuf]) -> Result<Vec<UploadEntry>, Error> {
+    let mut entries = Vec::new();
+    let mut folder_times = Vec::new();
     for path in paths.iter().map(|path| within(name, path)) {
-        archive.append_path_with_name(copy.version.join(&path), &path)?;
+        let source = copy.version.join(&path);
+        let found = source.symlink_metadata().map_err(Error::at(&source))?;
+        if found.is_dir() {
+            let time = Contents::FolderTime(found.mtime().try_into().unwrap_or(0));
+            folder_times.push(UploadEntry::new(&path, time));
+            entries.push(UploadEntry::new(path, Contents::Folder));
+        } else {
+            entries.push(UploadEntry::new(path, Contents::of(&source)?));
+        }
     }
-    // The outside links come last, so that nothing is unpacked through one.
+    // The outside links come after the files, so that nothing is written through one.
     for (path, target) in &copy.record.outside_links {
-        let mut header = tar::Header::new_gnu();
-        header.set_entry_type(tar::EntryType::Symlink);
-        header.set_mode(0o777);
-        header.set_size(0);
-        archive.append_link(&mut header, name.join(path), target)?;
+        entries.push(UploadEntry::new(name.join(path), Contents::Link(target.into())));
     }
-    archive.into_inner()?.flush()?;
-    let length = file.as_file().metadata()?.len();
-    Ok((file, length))
+    entries.extend(folder_times);
+    Ok(entries)
 }

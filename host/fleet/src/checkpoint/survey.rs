@@ -2,16 +2,15 @@
 
 use std::{
     collections::BTreeSet,
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
-use itertools::Itertools;
 use schedhost_core::Timestamp;
+use schedhost_protocol::checkpoint;
 
-use super::listing::{Listing, parse_time};
+use super::listing::Listing;
+use crate::Error;
 
 pub(super) struct Survey {
     pub listing: Listing,
@@ -22,53 +21,32 @@ pub(super) struct Survey {
     /// When the member's last process ended, if all have, on the machine's clock.
     pub ended: Option<Duration>,
     pub free_bytes: Option<u64>,
-    machine_time: Option<Duration>,
+    machine_time: Duration,
     host_time: Timestamp,
 }
 
-/// How the files are kept from changing while they are downloaded.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Snapshot {
-    /// Hard links cost nothing, and protect files from being replaced or deleted.
-    Links,
-    /// Only a second copy protects files from being overwritten.
-    Copies,
-}
-
 impl Survey {
-    /// Reads what `facts` and `list` in `sh/checkpoint.sh` print.
-    pub fn parse(facts: &[&[u8]], entries: &[u8]) -> Option<Self> {
-        let &[real_path, open, machine_time, ended, disks] = facts else { return None };
-        let path = |bytes| Path::new(OsStr::from_bytes(bytes));
-        let real_path = path(real_path);
-        let open = open.split(|&byte| byte == b'\n').filter_map(|line| {
-            Some(path(line.strip_prefix(b">")?).strip_prefix(real_path).ok()?.to_owned())
-        });
-        let host_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Some(Self {
-            listing: Listing::parse(entries)?,
-            open: open.collect(),
-            real_path: real_path.to_owned(),
-            ended: String::from_utf8_lossy(ended).lines().filter_map(parse_time).max(),
-            free_bytes: String::from_utf8_lossy(disks).lines().filter_map(free_bytes).min(),
-            machine_time: parse_time(&String::from_utf8_lossy(machine_time)),
-            host_time: Timestamp(0) + host_time,
+    /// Checks and converts a survey that has just arrived.
+    pub fn new(survey: checkpoint::Survey) -> Result<Self, Error> {
+        let checkpoint::Survey { entries, open, real_path, now, ended, free_bytes } = survey;
+        Ok(Self {
+            listing: Listing::from_machine(entries)?,
+            open: open.into_iter().map(|path| path.0).collect(),
+            real_path: real_path.0,
+            ended,
+            free_bytes,
+            machine_time: now,
+            host_time: Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
         })
     }
 
     /// Converts a time on the machine's clock, so that times from several machines compare.
     pub fn on_host_clock(&self, time: Duration) -> Timestamp {
-        self.host_time.before(self.machine_time.unwrap_or(time).saturating_sub(time))
+        self.host_time.before(self.machine_time.saturating_sub(time))
     }
 
     /// Returns whether a snapshot would leave the job enough disk space for its next save.
     pub fn has_room_for_snapshot(&self) -> bool {
         self.free_bytes.is_some_and(|free| free / 2 > self.listing.bytes())
     }
-}
-
-/// Reads a line of `df -Pk`, in which the free space comes just before the percentage.
-fn free_bytes(line: &str) -> Option<u64> {
-    let (free, _) = line.split_whitespace().tuple_windows().find(|(_, it)| it.ends_with('%'))?;
-    Some(free.parse::<u64>().ok()?.saturating_mul(1024))
 }

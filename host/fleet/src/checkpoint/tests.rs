@@ -1,4 +1,4 @@
-//! Tests checkpoint sync between several members on the local machine, with real shells and files.
+//! Tests checkpoint sync between several members on the local machine, with a real agent and real files.
 
 use std::{
     collections::BTreeSet,
@@ -37,12 +37,8 @@ async fn members<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSyn
             is_in_gang: false,
             rejected: BTreeSet::new(),
         };
-        let program = Program {
-            member: workspace.folder().clone(),
-            process_count: 0,
-            is_contained: false,
-            is_delegated: false,
-        };
+        let program =
+            Program { member: workspace.folder().clone(), process_count: 0, is_delegated: false };
         CheckpointSync::from_parts(
             workspace,
             slot,

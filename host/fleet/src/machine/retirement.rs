@@ -2,27 +2,21 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use schedhost_protocol::member::Retire;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep_until},
 };
 
-use crate::{
-    Error,
-    link::Link,
-    quote::{command_line, sh},
-    session::Lane,
-};
+use crate::{Error, link::Link};
 
 /// The shortest time from one request to the next.
 const REQUEST_INTERVAL: Duration = Duration::from_millis(200);
-/// The most members in one request, which keeps it within any limit on a command's length.
-const MAX_BATCH: usize = 500;
 
 #[derive(Default)]
 pub(super) struct Retirement {
     /// Each entry is a root, and a folder there with the member that it belongs to.
-    waiting: Mutex<BTreeSet<(String, String)>>,
+    waiting: Mutex<BTreeSet<(String, (String, String))>>,
     /// The earliest time for the next request. The caller that makes the request holds this lock.
     next: Mutex<Option<Instant>>,
 }
@@ -40,7 +34,7 @@ impl Retirement {
         keep: u32,
     ) -> Result<(), Error> {
         let Some((root, name)) = folder.rsplit_once("/members/") else { return Ok(()) };
-        let entry = (root.to_owned(), format!("{name}:{member}"));
+        let entry = (root.to_owned(), (name.to_owned(), member.to_owned()));
         let Self { waiting, next } = self;
         waiting.lock().await.insert(entry.clone());
         let mut next = next.lock().await;
@@ -48,12 +42,10 @@ impl Retirement {
             if let Some(next) = *next {
                 sleep_until(next).await;
             }
-            let in_root = |(other, _): &&(String, String)| other == root;
-            let batch: Vec<_> =
-                waiting.lock().await.iter().filter(in_root).take(MAX_BATCH).cloned().collect();
-            let pairs = command_line(batch.iter().map(|(_, pair)| pair));
-            let script = sh!("retire {} {} ", root, keep) + &pairs;
-            let outcome = link.run(Lane::Slow, &script).await;
+            let in_root = |(other, _): &&(String, _)| other == root;
+            let batch: Vec<_> = waiting.lock().await.iter().filter(in_root).cloned().collect();
+            let members = batch.iter().map(|(_, member)| member.clone()).collect();
+            let outcome = link.call(Retire { root: root.into(), members, keep }).await;
             // Entries are removed only now, so that a cancelled caller leaves them to the others.
             waiting.lock().await.retain(|entry| batch.binary_search(entry).is_err());
             outcome?;

@@ -3,8 +3,13 @@
 use std::sync::Arc;
 
 use schedhost_core::{MemberId, Timestamp};
+use schedhost_protocol::{
+    files::FileOperation,
+    member::ClaimFolder,
+    process::{self, ReadStatuses, marker},
+};
 
-use crate::{Error, Machine, Watch, facts::Facts, link::Link, quote::sh, session::Lane};
+use crate::{Error, Machine, Status, Watch, facts::Facts, link::Link};
 
 #[derive(Clone)]
 pub(crate) struct MemberFolder {
@@ -56,6 +61,11 @@ impl MemberFolder {
         format!("{}/project", self.path)
     }
 
+    /// Returns the path of a file in the member's folder.
+    pub fn file(&self, name: &str) -> String {
+        format!("{}/{name}", self.path)
+    }
+
     pub fn process_folder(&self, index: usize) -> String {
         format!("{}/{index}", self.path)
     }
@@ -64,20 +74,23 @@ impl MemberFolder {
         self.machine.watch(&self.process_folder(index))
     }
 
-    /// Returns the number that all the member's descendants carry: see `descendants` in
-    /// `sh/library.sh`.
+    /// Reads the statuses of the first `count` processes now.
+    pub async fn read_statuses(&self, count: usize) -> Result<Vec<Status>, Error> {
+        let folders = (0..count).map(|index| self.process_folder(index).into()).collect();
+        Status::all(self.link().call(ReadStatuses(folders)).await?, count)
+    }
+
+    pub fn identity(&self) -> process::Member {
+        process::Member { folder: (&self.path).into(), mark: self.mark() }
+    }
+
+    /// Returns the number by which the agent knows the member's descendants.
     pub fn mark(&self) -> u64 {
         let owner_id = self.machine.owner_id();
         let hash = blake3::hash(format!("{owner_id}/{}", self.member_name).as_bytes());
         let random = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        // As a limit in KiB, the mark exceeds any memory, yet in bytes it fits shell arithmetic.
+        // As a limit in KiB, the mark exceeds any memory.
         1 << 51 | random >> 13
-    }
-
-    /// Returns shell text that creates the folder's parent.
-    pub fn create_parent_script(&self) -> String {
-        let members = self.path.rsplit_once('/').map_or("", |(members, _)| members);
-        sh!("[ -d {0} ] || mkdir -p {0}\n", members)
     }
 
     /// Makes this member the owner of a folder that is named after an earlier member.
@@ -85,17 +98,8 @@ impl MemberFolder {
         if self.path.ends_with(&self.member_name) {
             return Ok(());
         }
-        // The folder appears together with its `owner` file, so that nobody mistakes it for the
-        // folder of the slot's first member.
-        let script = sh!(
-            r#"folder={0}; new=${{folder%/*}}/.{1}-new; owner={2}
-            [ -d "$folder" ] || {{ mkdir -p "$new"; write_in_place "$new/owner" "$owner"; mv "$new" "$folder"; }}
-            grep -qsxF {1} "$folder/owner" || fail "an earlier attempt still has the folder $folder""#,
-            self.path,
-            self.member_name,
-            format!("{}\n", self.member_name)
-        );
-        self.link().run(Lane::Quick, &script).await.map(drop)
+        let member_name = self.member_name.clone();
+        self.link().call(ClaimFolder { folder: (&self.path).into(), member_name }).await
     }
 
     /// Moves the folder among the ended ones, of which only the newest are kept.
@@ -105,7 +109,8 @@ impl MemberFolder {
 
     /// Exempts the folder from all clean-up.
     pub async fn keep(&self) -> Result<(), Error> {
-        self.link().run(Lane::Quick, &sh!("true >{}/keep || true", self.path)).await.map(drop)
+        let keep = FileOperation::Touch(self.file(marker::KEEP).into());
+        self.link().apply([keep.ignoring_failure()]).await
     }
 
     /// A rented machine has one user and one state folder. Its members get a root that is the same

@@ -1,35 +1,33 @@
-//! Starts a member's processes, each under its own supervisor: see `sh/supervise.sh`.
+//! Starts a member's processes.
+
+use std::sync::Arc;
 
 use schedhost_compat::metrics_file;
 use schedhost_core::PlannedProcess;
-
-use super::{InheritedEnvironment, MemberFolder};
-use crate::{
-    Error, Process, Secrets,
-    process::METRICS_FILE,
-    quote::{command_line, exports, sh},
-    session::Lane,
+use schedhost_protocol::{
+    command::{BaseEnvironment, Command, Place},
+    process::{METRICS_FILE, Program, Spawn, TimeLimit},
 };
+
+use super::MemberFolder;
+use crate::{Error, Process, Secrets, Variables};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Spawner<'a> {
-    member: &'a MemberFolder,
-    inherited: &'a InheritedEnvironment,
+    pub member: &'a MemberFolder,
+    /// The variables that replace the login's own.
+    pub inherited: Option<&'a Arc<Variables>>,
     /// The most bytes of each log that are copied to the host.
-    max_log: u64,
+    pub max_log: u64,
 }
 
-impl<'a> Spawner<'a> {
+impl Spawner<'_> {
     /// The variables that [`start`](Self::start) sets for each process.
     pub const PROCESS_VARIABLES: [&'static str; 2] =
         ["SCHEDHOST_EXCHANGE", metrics_file::PATH_VARIABLE];
 
-    pub fn new(
-        member: &'a MemberFolder,
-        inherited: &'a InheritedEnvironment,
-        max_log: u64,
-    ) -> Self {
-        Self { member, inherited, max_log }
+    pub fn base_environment(&self, variables: Variables) -> BaseEnvironment {
+        BaseEnvironment { inherited: self.inherited.cloned(), variables }
     }
 
     /// Returns the process that has this folder, whether or not it has been started.
@@ -43,62 +41,44 @@ impl<'a> Spawner<'a> {
         index: usize,
         plan: &PlannedProcess,
         secrets: &Secrets,
+        time_limit: Option<TimeLimit>,
     ) -> Result<(), Error> {
-        let process = self.process_in(self.member.process_folder(index));
-        let script = [
-            sh!(
-                r#"export SCHEDHOST_EXCHANGE={}/exchange
-                export {}={}/{}
-                . {}/prelude
-                "#,
-                process.folder(),
-                metrics_file::PATH_VARIABLE,
-                process.folder(),
-                METRICS_FILE,
-                self.member.path()
-            ),
-            exports(&plan.env),
-            // A container gets the job's `PATH` as it is, since it does not use our environment.
-            if plan.clean_up.is_some() { "schedhost_first= schedhost_aliases=\n" } else { "" }
-                .to_owned(),
-            format!("extend_python_path\nexec {}\n", command_line(&plan.argv)),
-        ];
-        self.spawn(&process, &script.concat(), secrets)
-            .await
-            .map_err(|error| error.during("starting"))
+        let folder = self.member.process_folder(index);
+        let command = Command {
+            // A container does not use our Python environment.
+            keeps_path: plan.clean_up.is_some(),
+            ..Command::new(&plan.argv)
+                .at(Place::Member(self.member.path().into()))
+                .with_all(&plan.env)
+        };
+        let mut request = self.request(&folder, Program::Command(command), secrets);
+        let paths = [format!("{folder}/exchange"), format!("{folder}/{METRICS_FILE}")];
+        request
+            .base
+            .variables
+            .extend(Self::PROCESS_VARIABLES.map(String::from).into_iter().zip(paths));
+        let started = self.member.link().call(Spawn { time_limit, ..request }).await;
+        started.map_err(|error| error.during("starting"))
     }
 
-    /// Runs `script` under a supervisor as part of this member, unless `process` was ever started.
+    /// Runs `program` as part of this member, unless `process` was ever started.
     pub async fn spawn(
         &self,
         process: &Process,
-        script: &str,
+        program: Program,
         secrets: &Secrets,
     ) -> Result<(), Error> {
-        let supervise = sh!(
-            "supervise {}/supervise.sh {} {} {} {} {}/run.$$",
-            self.member.facts().kit,
-            process.folder(),
-            self.member.path(),
-            self.member.mark(),
-            self.member.facts().wake_fifo(),
-            process.folder()
-        );
-        let prepare = sh!(
-            r#"folder={}; [ ! -s "$folder/pid" ] || exit 0
-            [ -d {} ] || fail 'its folder has been removed'
-            [ ! -f "$environment_file" ] || sh -n "$environment_file" || fail 'correct that file, or remove it'
-            [ -d "$folder/exchange" ] || mkdir -p "$folder/exchange"; write_in_place "$folder/run.$$" {}"#,
-            process.folder(),
-            self.member.path(),
-            script,
-        );
-        let environment = self.inherited.script() + &exports(secrets);
-        let script = format!(
-            r#"{prepare}
-            stderr_text=$({environment}{supervise} 2>&1) || :
-            [ -s "$folder/pid" ] || fail "cannot claim $folder (is the disk full?) $stderr_text""#
-        );
-        self.member.link().run(Lane::Quick, &script).await.map(drop)
+        self.member.link().call(self.request(process.folder(), program, secrets)).await
+    }
+
+    fn request(&self, folder: &str, program: Program, secrets: &Secrets) -> Spawn {
+        Spawn {
+            member: self.member.identity(),
+            folder: folder.into(),
+            base: self.base_environment(secrets.clone()),
+            program,
+            secrets: secrets.values().cloned().collect(),
+            time_limit: None,
+        }
     }
 }

@@ -6,27 +6,25 @@ use std::{
 };
 
 use schedhost_core::JobSpec;
+use schedhost_protocol::{
+    member::{FileKind, ListChanges},
+    transfer::{ArchiveEntry, Source},
+};
 use schedhost_snapshot::DiskGuard;
+use tokio::io::AsyncWriteExt;
 use tokio_util::io::SyncIoBridge;
 
-use super::written::{self, FileKind, Selection};
+use super::written::{self, Selection};
 use crate::{
     Error,
-    error::{TryError, blocking},
+    download::{self, Download, Received},
+    error::blocking,
     member::MemberFolder,
-    quote::{quote_path, sh},
-    session::Lane,
-    shell::Sink,
 };
 
 /// How far the download may be ahead of the unpacking.
-const PIPE_BYTES: usize = 4 << 20;
+const PIPE_BYTES: usize = 1 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
-/// The limit on the file list. `MAX_ENTRIES` fit twice, as a listed output is also part of the
-/// whole folder.
-const MAX_LIST_BYTES: u64 = 384 << 20;
-/// This many bytes of names fit on any system's command line.
-const BATCH_BYTES: usize = 96 << 10;
 
 /// One download of a member's outputs into a folder on the host.
 pub(crate) struct OutputDownload<'a> {
@@ -43,8 +41,7 @@ impl<'a> OutputDownload<'a> {
     /// Replaces the folder with what the member wrote, and returns warnings.
     pub async fn run(&self, spec: &JobSpec) -> Result<Vec<String>, Error> {
         fs::remove_dir_all(self.into).ok();
-        let download = async { self.download(self.choose_outputs(spec).await?).await };
-        let error = match download.await {
+        let error = match self.download(spec).await {
             Ok(warnings) => return Ok(warnings),
             Err(error) => error,
         };
@@ -56,115 +53,87 @@ impl<'a> OutputDownload<'a> {
         Err(error.during(&format!("downloading outputs from {folder} on {machine}")))
     }
 
-    async fn choose_outputs(&self, spec: &JobSpec) -> Result<Selection, Error> {
-        let enter = sh!("cd {} 2>/dev/null || exit 0\n", self.member.project());
-        let script = &(enter + &written::changes_script(spec));
-        let list = self.member.link().retry_on_reconnect(|session| async move {
-            let mut list = Vec::new();
-            session
-                .copy(Lane::Transfer, script, Sink { writer: &mut list, limit: MAX_LIST_BYTES })
-                .await?;
-            Ok(list)
-        });
-        let selection = written::choose(spec, &list.await?)?;
-        if selection.entries.len() > MAX_ENTRIES {
+    async fn download(&self, spec: &JobSpec) -> Result<Vec<String>, Error> {
+        let request =
+            ListChanges { folder: self.member.path().into(), outputs: written::outputs_of(spec) };
+        let changes = self.member.link().call(request).await?;
+        let has_too_many = changes.has_too_many;
+        // A program may have built an absolute link from the path with its own links resolved.
+        let origins = [self.member.project().into(), changes.real_project.0.clone()];
+        let selection = written::choose(spec, changes)?;
+        if has_too_many || selection.entries.len() > MAX_ENTRIES {
             return Err(schedhost_snapshot::Error::TooManyFiles.into());
         }
-        Ok(selection)
+        for _ in 0..download::MAX_STARTS {
+            match self.download_selection(&selection, &origins).await? {
+                None => _ = fs::remove_dir_all(self.into),
+                Some(_) if selection.is_incomplete => {
+                    return Err(Error::on_machine("some of its folders cannot be read"));
+                }
+                Some(warnings) => return Ok(warnings),
+            }
+        }
+        Err(download::keeps_changing())
     }
 
-    async fn download(&self, selection: Selection) -> Result<Vec<String>, Error> {
-        let into = self.into;
-        let mut disk_guard = DiskGuard::at(into).within(self.max_bytes);
+    /// Returns warnings, or `None` if the files changed while the download was interrupted.
+    async fn download_selection(
+        &self,
+        selection: &Selection,
+        origins: &[PathBuf],
+    ) -> Result<Option<Vec<String>>, Error> {
+        let mut disk_guard = DiskGuard::at(self.into).within(self.max_bytes);
         let of_kind = |wanted: FileKind| {
             selection.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
         };
         // The folders are made before any link exists that could lead one of them outside.
         for folder in
-            of_kind(FileKind::Folder).filter(|path| schedhost_snapshot::is_within_path_limits(path))
+            of_kind(FileKind::Folder).filter(|it| schedhost_snapshot::is_within_path_limits(it))
         {
             disk_guard.take_entries(1)?;
-            fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
+            fs::create_dir_all(self.into.join(folder)).map_err(Error::at(self.into))?;
         }
-        // A program may have built an absolute link from the path with its own links resolved.
-        let mut origins = vec![PathBuf::from(self.member.project())];
-        if of_kind(FileKind::Link).next().is_some() {
-            let resolve = sh!("cd {}; pwd -P", self.member.project());
-            origins.push(self.member.link().run(Lane::Quick, &resolve).await?.trim_end().into());
+        // A listed output that is a link to a file counts as a file, and arrives as one.
+        let entries = [FileKind::File, FileKind::Link].into_iter().flat_map(|kind| {
+            let follows_link = kind == FileKind::File;
+            of_kind(kind).map(move |path| ArchiveEntry { path: path.into(), follows_link })
+        });
+        let entries: Vec<_> = entries.collect();
+        if entries.is_empty() {
+            return Ok(Some(Vec::new()));
         }
-        let mut warnings = Vec::new();
-        let mut failure = None;
-        // With `-h`, a listed output that is a link to a file arrives as that file.
-        for (kind, options) in [(FileKind::File, "-chf"), (FileKind::Link, "-cf")] {
-            for names in batches(of_kind(kind)) {
-                // GNU tar would take a backslash in a name for an escape.
-                let pack = sh!(
-                    "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {} -",
-                    self.member.project(),
-                    options
-                );
-                match self.download_archive(&(pack + &names), &origins, &mut disk_guard).await {
-                    Ok(more) => warnings.extend(more),
-                    Err(error) if error.is_host_disk_full() => return Err(error),
-                    Err(error) => failure = failure.or(Some(error)),
-                }
-            }
-        }
-        match failure {
-            Some(error) => Err(error),
-            None if selection.is_incomplete => {
-                Err(Error::on_machine("some of its folders cannot be read"))
-            }
-            None => Ok(warnings),
-        }
+        let source = Source::Archive { folder: self.member.project().into(), entries };
+        self.download_archive(&source, origins.to_vec(), disk_guard).await
     }
 
     /// Unpacks the archive as it comes, so that the disk never has to hold both.
     async fn download_archive(
         &self,
-        pack: &str,
-        origins: &[PathBuf],
-        disk_guard: &mut DiskGuard,
-    ) -> Result<Vec<String>, Error> {
-        let before = &*disk_guard;
-        let fetch = self.member.link().retry_on_reconnect(|session| async move {
-            let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
-            let reader = SyncIoBridge::new(reader);
-            let into = self.into.to_owned();
-            let mut disk_guard = before.clone();
-            let origins = origins.to_vec();
-            let unpack = blocking(move || {
-                let warnings =
-                    schedhost_snapshot::unpack(reader, &into, &origins, &mut disk_guard)?;
-                Ok((warnings, disk_guard))
-            });
-            let download = async move {
-                session
-                    .copy(Lane::Transfer, pack, Sink { writer: &mut writer, limit: u64::MAX })
-                    .await
-            };
-            match tokio::join!(download, unpack) {
-                (Err(lost @ TryError::Link(_)), _) => Err(lost),
-                // A failure to unpack is also what ended the download.
-                (_, Err(error)) => Err(error.into()),
-                (downloaded, Ok(unpacked)) => downloaded.map(|()| unpacked),
-            }
+        source: &Source,
+        origins: Vec<PathBuf>,
+        mut disk_guard: DiskGuard,
+    ) -> Result<Option<Vec<String>>, Error> {
+        let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
+        let reader = SyncIoBridge::new(reader);
+        let into = self.into.to_owned();
+        let unpack = blocking(move || {
+            Ok(schedhost_snapshot::unpack(reader, &into, &origins, &mut disk_guard)?)
         });
-        let (warnings, after) = fetch.await?;
-        *disk_guard = after;
-        Ok(warnings)
-    }
-}
-
-/// Splits the paths into batches of shell words, each word with a space in front.
-fn batches<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Vec<String> {
-    let mut batches = Vec::<String>::new();
-    for path in paths {
-        let word = format!(" ./{}", quote_path(path));
-        match batches.last_mut() {
-            Some(batch) if batch.len() < BATCH_BYTES => *batch += &word,
-            _ => batches.push(word),
+        let download = async move {
+            let mut download = Download::new(self.member.link(), source);
+            loop {
+                match download.next().await? {
+                    Received::Bytes(bytes) if writer.write_all(&bytes).await.is_ok() => {}
+                    last => return Ok::<_, Error>(last),
+                }
+            }
+        };
+        match tokio::join!(download, unpack) {
+            (Err(error), _) => Err(error),
+            (Ok(Received::Changed), _) => Ok(None),
+            (_, Err(error)) | (Ok(Received::End { first_problem: Some(error) }), _) => Err(error),
+            (Ok(Received::End { .. }), Ok(warnings)) => Ok(Some(warnings)),
+            (Ok(Received::Bytes(_)), Ok(_)) => Err(Error::invalid_reply("its archive has no end")),
         }
     }
-    batches
 }

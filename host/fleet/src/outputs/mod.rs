@@ -4,4 +4,4 @@ mod download;
 mod written;
 
 pub(crate) use download::OutputDownload;
-pub(crate) use written::baseline_script;
+pub(crate) use written::outputs_of;

@@ -1,4 +1,4 @@
-//! Reads a project's package lists, and writes the commands that install them.
+//! Reads a project's package lists, and chooses the commands that install them.
 
 mod files;
 mod installer;
@@ -10,7 +10,7 @@ mod settings;
 use std::fmt;
 
 use files::Read;
-pub(crate) use installer::Installer;
+pub(crate) use installer::{Installation, Installer};
 pub(crate) use recipe::Format;
 pub use recipe::Recipe;
 use schedhost_core::Environment;

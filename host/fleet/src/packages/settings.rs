@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use configparser::ini::Ini;
 use itertools::Itertools;
+use schedhost_protocol::command;
 
 use super::recipe::{Recipe, is_python_version};
 use crate::{Error, Variables};
@@ -40,26 +41,18 @@ pub(crate) struct InstallerSettings {
 }
 
 impl InstallerSettings {
-    /// The script that prints what [`parse`](Self::parse) reads. It must run in the project's
-    /// folder, as pyenv requires.
-    pub const SCRIPT: &str = include_str!("../../sh/installer-settings.sh");
-
-    pub fn parse(report: &str) -> Result<Self, Error> {
-        let mut sections = report.split('\0');
-        let mut next = || sections.next().unwrap_or_default();
-        let (python, version) = next().rsplit_once("Python ").unwrap_or_default();
-        let is_pyenv = python.contains("/shims/");
+    pub fn new(report: command::InstallerSettings) -> Result<Self, Error> {
+        let fingerprint = serde_json::to_string(&report).map_err(Error::invalid_reply)?;
+        let command::InstallerSettings { variables, uv_config, pip_configs, .. } = report;
+        let is_pyenv = report.python_path.contains("/shims/");
+        let (_, version) = report.python_version.rsplit_once("Python ").unwrap_or_default();
         let python_version = version.trim().to_owned();
-        let assignments = next().lines().filter_map(|line| line.split_once('='));
-        let variables: Variables =
-            assignments.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        let has_uv_index = next().contains("index")
+        let has_uv_index = uv_config.contains("index")
             || UV_INDEX_VARIABLES.iter().any(|name| variables.contains_key(*name));
-        let _conda_config = next();
 
         // A later file overrides an earlier one, `[install]` overrides `[global]`, and variables
         // override both. pip ignores an empty value.
-        let files: Vec<_> = sections.map(parse_pip_config).try_collect()?;
+        let files: Vec<_> = pip_configs.iter().map(|text| parse_pip_config(text)).try_collect()?;
         let mut pip = BTreeMap::new();
         let mut set = |key: &str, value: &str| {
             if !value.trim().is_empty() {
@@ -76,14 +69,7 @@ impl InstallerSettings {
                 set(key, value);
             }
         }
-        Ok(Self {
-            fingerprint: report.to_owned(),
-            python_version,
-            is_pyenv,
-            variables,
-            pip,
-            has_uv_index,
-        })
+        Ok(Self { fingerprint, python_version, is_pyenv, variables, pip, has_uv_index })
     }
 
     /// Returns whether the machine's `python3` is the one that a `.python-version` asks for. `pin`
@@ -93,6 +79,10 @@ impl InstallerSettings {
             return format!("{}.", self.python_version).starts_with(&format!("{pin}."));
         }
         self.is_pyenv && is_python_version(&self.python_version)
+    }
+
+    pub fn has_variable(&self, name: &str) -> bool {
+        self.variables.contains_key(name)
     }
 
     /// Returns the constraints files and wheel folders in the settings, which may be the project's.

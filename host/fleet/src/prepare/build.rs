@@ -5,27 +5,20 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use schedhost_core::{Level, Setup};
+use schedhost_protocol::{command::Task, files::FileOperation};
 
 use super::{
     context::Context,
-    environment::{Environment, git_version_script, metadata_files, share_bytecode},
-    key::{digest, unlisted_package_identity},
+    environment::{Environment, INSTALL_FAILED, git_description, metadata_files, share_bytecode},
+    job_environment::JobEnvironments,
+    key::{digest, unlisted_package_identity, variables_identity},
     mirror,
-    prelude::Prelude,
     references::References,
     step::{Commands, Step},
     template::Template,
 };
-use crate::{
-    Error, ErrorKind, Packages, Variables,
-    error::with_error_line,
-    packages::Recipe,
-    quote::{command_line, exports, sh},
-    session::Lane,
-};
+use crate::{Error, ErrorKind, Packages, Variables, error::with_error_line, packages::Recipe};
 
-/// The exit code that tells a failed install of the project's packages from a failed `setup`.
-const INSTALL_FAILED: i32 = 86;
 /// An editable package has to be built again when a file with one of these endings changes.
 const COMPILED_SOURCES: [&str; 13] =
     ["c", "cc", "cpp", "cu", "cuh", "cxx", "f", "f90", "h", "hpp", "pxd", "pyx", "rs"];
@@ -72,28 +65,6 @@ pub(super) async fn build(
     }
 }
 
-/// Returns a function that writes the shell text to install the project's own packages in a given
-/// copy, and the variables that the text needs.
-pub(super) async fn install_own_packages(
-    context: Context<'_>,
-    environment: &Environment<'_>,
-    recipe: &Recipe,
-) -> Result<(impl Fn(&str) -> String + Sync + use<>, Variables), Error> {
-    let (installer, settings) = environment.installer(context).await?;
-    // The settings get other names outside this subshell, so the user's commands do not see them.
-    let hidden = |name: &String| format!("SCHEDHOST_INSTALLER_{name}");
-    let mut setup = exports(&context.request.spec.env);
-    for name in settings.keys() {
-        setup += &format!("export {name}=\"${}\"\n", hidden(name));
-    }
-    let install = git_version_script(context) + &installer.install_own_packages(recipe);
-    let script = move |copy: &str| {
-        let begin = sh!("set -e; env={}/env; cd {}/project", copy, copy);
-        format!("({setup}{begin}\n{install}\n)\n[ $? = 0 ] || exit {INSTALL_FAILED}\n")
-    };
-    Ok((script, settings.iter().map(|(name, value)| (hidden(name), value.clone())).collect()))
-}
-
 struct Build<'a> {
     context: Context<'a>,
     packages: &'a Packages,
@@ -104,14 +75,12 @@ struct Build<'a> {
 
 impl Build<'_> {
     async fn complete(&self) -> Result<Template, Error> {
-        let Context { member, mirror, .. } = self.context;
+        let mirror = self.context.mirror;
         let folder = format!("{mirror}/setup/build-{}", self.key());
-        // Other builds are removed first, since the disk may not hold two.
-        let drop_others = sh!("drop_versions {} {}", folder, member.facts().workdir);
-        self.context.run(Lane::Slow, &drop_others).await?;
         let activity =
             if self.setup.is_some() { "running setup" } else { "installing the project" };
         let step = Step { context: self.context, folder, activity: activity.into() };
+        step.drop_other_versions().await?;
         let try_folder = match self.usable_result(&step).await? {
             Some(try_folder) => try_folder,
             None => self.run(&step).await?,
@@ -137,50 +106,51 @@ impl Build<'_> {
 
     async fn run(&self, step: &Step<'_>) -> Result<String, Error> {
         let Self { context, template, .. } = *self;
-        let (install, variables) = match self.own_packages {
-            Some((environment, recipe)) => {
-                Some(install_own_packages(context, environment, recipe).await?)
-            }
+        let install = match self.own_packages {
+            Some((environment, recipe)) => Some(environment.own_packages(context, recipe).await?),
             None => None,
-        }
-        .unzip();
-        let prelude = Prelude::within(context, self.packages, template);
-        let reads_inputs = self.reads_inputs();
-        let script = |try_folder: &str| {
-            let copy = format!("{try_folder}/template");
-            let install = install.iter().map(|install| install(&copy));
-            let setup = self.setup.map(|setup| prelude.command_script(try_folder, &setup.command));
-            install.chain(setup).collect()
         };
-        let finish = |try_folder: &str| self.finish_script(try_folder);
-        let variables = variables.unwrap_or_default();
-        let template = Some(template);
+        let environments = JobEnvironments::within(context, self.packages, template);
+        let bash = context.find_program(&["bash"]).await?;
+        let task = |try_folder: &str| {
+            let install = install.iter().map(|install| install(try_folder));
+            let setup = self.setup.map(|setup| {
+                environments.run_script(
+                    try_folder,
+                    &setup.command,
+                    bash.as_deref(),
+                    &Variables::new(),
+                )
+            });
+            Task::All(install.chain(setup).collect())
+        };
         step.complete(Commands {
-            template,
-            reads_inputs,
-            variables,
-            script: &script,
-            finish: &finish,
+            template: Some(template),
+            reads_inputs: self.reads_inputs(),
+            task: &task,
+            finish: &|try_folder| self.finish(try_folder),
         })
         .await
     }
 
-    fn finish_script(&self, try_folder: &str) -> String {
-        let member = self.context.member;
+    fn finish(&self, try_folder: &str) -> Vec<FileOperation> {
         let copy = format!("{try_folder}/template");
-        let mut script = sh!("cd {}\n", copy);
-        script += &sh!("find_paths {} project", member.facts().below_workdir(&copy));
-        if self.template.environment.is_some() {
-            script += " env\n";
-            script += &share_bytecode(member, try_folder);
-        }
+        let has_environment = self.template.environment.is_some();
+        let searched = ["project"].into_iter().chain(has_environment.then_some("env"));
+        let mut operations = vec![FileOperation::FindPaths {
+            root: (&copy).into(),
+            folders: searched.map(Into::into).collect(),
+            path: self.context.member.facts().below_workdir(&copy).to_owned(),
+        }];
+        operations.extend(has_environment.then(|| share_bytecode(&copy, try_folder)));
         for data in self.template.data.iter().filter(|data| data.is_shared()) {
-            script += &sh!("\nprotect {}", data.copy_path());
+            operations.push(FileOperation::Protect(format!("{copy}/{}", data.copy_path()).into()));
         }
-        match self.linked_folders().as_slice() {
-            [] => script,
-            folders => format!("{script}\nseal {}", command_line(folders)),
-        }
+        let folders = self.linked_folders().into_iter().map(Into::into).collect_vec();
+        operations.extend(
+            (!folders.is_empty()).then(|| FileOperation::Seal { root: copy.into(), folders }),
+        );
+        operations
     }
 
     /// Returns the folders of the build whose files members get hard links to.
@@ -198,7 +168,7 @@ impl Build<'_> {
         parts.extend(context.member.machine().spec().activate);
         if let Some((_, recipe)) = self.own_packages {
             let package = unlisted_package_identity(recipe.unlisted_package.as_deref());
-            parts.push(format!("{package} {}", git_version_script(context)));
+            parts.push(format!("{package} {}", git_description(context).unwrap_or_default()));
         }
         let Some(setup) = self.setup else {
             parts.push(context.snapshot.id().to_owned());
@@ -249,7 +219,7 @@ impl Build<'_> {
 /// counts only if `setup` mentions it, or every job of a sweep would run `setup` again.
 fn fixed_variables(context: Context) -> String {
     let spec = context.request.spec;
-    exports(spec.env.iter().filter(|(name, _)| !spec.swept_variables.contains(name)))
+    variables_identity(spec.env.iter().filter(|(name, _)| !spec.swept_variables.contains(name)))
 }
 
 /// Returns whether a command such as `pip install -e .` installs the project in the user's own way.

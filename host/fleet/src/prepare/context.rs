@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, path::Path};
 
 use schedhost_core::{JobSpec, Level};
+use schedhost_protocol::command::{BaseEnvironment, FindProgram};
 use schedhost_snapshot::{BlobStore, Snapshot};
 
 use super::inputs::Inputs;
 use crate::{
     Error, Secrets,
-    member::{InheritedEnvironment, MemberFolder, Spawner},
-    session::Lane,
+    link::Link,
+    member::{MemberFolder, Spawner},
 };
 
 /// A request to prepare one member.
@@ -35,7 +36,6 @@ pub struct Preparation<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a> {
     pub member: &'a MemberFolder,
-    pub inherited: &'a InheritedEnvironment,
     pub spawner: Spawner<'a>,
     pub request: &'a Preparation<'a>,
     pub snapshot: &'a Snapshot,
@@ -44,8 +44,21 @@ pub(super) struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
-        self.member.link().run(lane, script).await
+    pub fn link(&self) -> &Link {
+        self.member.link()
+    }
+
+    /// Returns the environment that an installer or a set-up command starts from.
+    pub fn job_variables(&self) -> BaseEnvironment {
+        let mut variables = self.request.secrets.clone();
+        variables.extend(self.request.spec.env.clone());
+        self.spawner.base_environment(variables)
+    }
+
+    /// Returns the path of the first of these programs that the job would find.
+    pub async fn find_program(&self, names: &[&str]) -> Result<Option<String>, Error> {
+        let names = names.iter().map(|&name| name.to_owned()).collect();
+        self.link().call(FindProgram { base: self.job_variables(), names }).await
     }
 
     /// Tells the user of a step that may take a while.

@@ -4,22 +4,29 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use schedhost_core::DataSource;
+use schedhost_protocol::{
+    command::Task,
+    files::{FileOperation, ResolvePath},
+    transfer::{Manifest, MissingFiles, ReuseFiles},
+};
 use schedhost_snapshot::Listing;
 
 use super::{
-    build::install_own_packages,
     context::Context,
     data_check::{check_source, is_used_in_place, submitted_listing},
     data_set::{DataSet, Location, MAX_COPIED_BYTES},
     environment::Environment,
+    job_environment::JobEnvironments,
     key::digest,
-    prelude::Prelude,
     references::References,
     step::{Commands, Step},
-    template::{COPY_FUNCTIONS, Template},
-    upload::{self, Contents, UploadEntry},
+    template::Template,
 };
-use crate::{Error, Packages, packages::Recipe, quote::sh, session::Lane};
+use crate::{
+    Error, Packages, Variables,
+    packages::Recipe,
+    upload::{Contents, FileOrigin, Upload, UploadEntry},
+};
 
 /// Puts the job's data sets on the machine, and adds them to `template`.
 pub(super) async fn provide(
@@ -44,7 +51,7 @@ pub(super) async fn provide(
 }
 
 async fn find_on_machine(context: Context<'_>, path: &str) -> Result<(Location, String), Error> {
-    let absolute = context.run(Lane::Quick, &sh!("existing_path {}", path)).await?;
+    let absolute = context.link().call(ResolvePath(path.to_owned())).await?;
     if !absolute.starts_with('/') || absolute.len() > 4096 {
         return Err(Error::invalid_reply("the machine gave no path for it"));
     }
@@ -87,61 +94,53 @@ async fn fetch(
             recipe.unlisted_package = None;
             recipe
         });
-        let (install, variables) = match environment.zip(recipe.filter(Recipe::has_own_packages)) {
-            Some((environment, recipe)) => {
-                Some(install_own_packages(context, environment, &recipe).await?)
-            }
+        let install = match environment.zip(recipe.as_ref().filter(|it| it.has_own_packages())) {
+            Some((environment, recipe)) => Some(environment.own_packages(context, recipe).await?),
             None => None,
-        }
-        .unzip();
-        let prelude = Prelude::within(context, packages, template);
-        let script = |try_folder: &str| {
-            let install =
-                install.as_ref().map(|install| install(&format!("{try_folder}/template")));
-            let run = prelude.command_script(try_folder, command);
-            install.unwrap_or_default() + &fetch_script(&folder, path, &run)
+        };
+        let environments = JobEnvironments::within(context, packages, template);
+        let bash = context.find_program(&["bash"]).await?;
+        let data = format!("{folder}/data");
+        let task = |try_folder: &str| {
+            let variables = Variables::from([("SCHEDHOST_DATA".into(), data.clone())]);
+            let problem =
+                format!("the command left {} empty; it must put its files there", path.display());
+            Task::All(vec![
+                install.as_ref().map_or(Task::NOTHING, |install| install(try_folder)),
+                Task::Edit(FileOperation::Remove((&data).into())),
+                Task::Edit(FileOperation::CreateFolder((&data).into())),
+                environments.run_script(try_folder, command, bash.as_deref(), &variables),
+                Task::RequireFiles(data.clone()).or(Task::Fail(problem)),
+            ])
         };
         // The project's copy stays, since the data may have links or paths that lead through it.
         let finish = |try_folder: &str| {
-            sh!(
-                r#"remove {0}/template/env {0}/template/data; cd {1}
-                if [ "$(du -sk data | cut -f 1)" -gt {2} ]; then protect data; true >shared; fi
-                seal data"#,
-                try_folder,
-                folder,
-                MAX_COPIED_BYTES >> 10
-            )
+            let marker = step.file("shared");
+            vec![
+                FileOperation::Remove(format!("{try_folder}/template/env").into()),
+                FileOperation::Remove(format!("{try_folder}/template/data").into()),
+                FileOperation::ProtectIfLarger {
+                    path: (&data).into(),
+                    bytes: MAX_COPIED_BYTES,
+                    marker,
+                },
+                seal_data(&folder),
+            ]
         };
         let mut template = template.clone();
         let location = Location::External(format!("{folder}/data"));
         let index = template.data.len();
         template.data.push(DataSet { index, path: path.into(), location, version: String::new() });
-        let variables = variables.unwrap_or_default();
         let template = Some(&template);
-        step.complete(Commands {
-            template,
-            reads_inputs: false,
-            variables,
-            script: &script,
-            finish: &finish,
-        })
-        .await?;
+        step.complete(Commands { template, reads_inputs: false, task: &task, finish: &finish })
+            .await?;
     }
-    let shared = context.run(Lane::Quick, &sh!("[ ! -e {}/shared ] || echo yes", folder)).await?;
-    Ok((Location::Cached { folder, is_shared: !shared.is_empty() }, key))
+    let is_shared = context.link().exists(format!("{folder}/shared")).await?;
+    Ok((Location::Cached { folder, is_shared }, key))
 }
 
-fn fetch_script(cache: &str, path: &Path, run: &str) -> String {
-    let begin = sh!(
-        r#"export SCHEDHOST_DATA={}/data
-        rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit"#,
-        cache
-    );
-    let check = sh!(
-        r#"[ -n "$(ls -A "$SCHEDHOST_DATA")" ] || {{ echo {} >&2; exit 1; }}"#,
-        format!("error: the command left {} empty; it must put its files there", path.display())
-    );
-    format!("{begin}\n{run} || exit\n{check}")
+fn seal_data(folder: &str) -> FileOperation {
+    FileOperation::Seal { root: folder.into(), folders: vec!["data".into()] }
 }
 
 async fn from_host(
@@ -170,47 +169,55 @@ async fn from_host(
         is_cached && is_shared && step.discard_if_modified(&folder, &["data".into()]).await?;
     if !is_cached || was_discarded {
         check_source(source, &submitted).await?;
-        // Earlier versions are removed first, since the disk may not hold two.
-        let drop_others = sh!("drop_versions {} {}", folder, member.facts().workdir);
-        context.run(Lane::Slow, &drop_others).await?;
-        let uploaded = upload(&step, source, &submitted).await;
+        let uploaded = upload(&step, source, &submitted, is_shared).await;
         // A file may have changed while it was being read.
         if let Err(changed) = check_source(source, &submitted).await {
             step.discard().await?;
             return Err(changed);
         }
         uploaded?;
-        let protect = if is_shared { "protect data; seal data" } else { "" };
-        let enter = sh!("cd {}", folder);
-        context
-            .run(Lane::Slow, &format!("{COPY_FUNCTIONS}{enter}\n{protect}\nreplace_file done 1"))
-            .await?;
+        let protect = [FileOperation::Protect(step.file("data")), seal_data(&folder)];
+        step.finish(1, if is_shared { protect.into() } else { Vec::new() }).await?;
     }
     Ok((Location::Cached { folder, is_shared }, version))
 }
 
-async fn upload(step: &Step<'_>, source: &Path, listing: &Listing) -> Result<(), Error> {
+/// Uploads the files that the machine has in no other version of the data set.
+async fn upload(
+    step: &Step<'_>,
+    source: &Path,
+    listing: &Listing,
+    is_shared: bool,
+) -> Result<(), Error> {
     let Step { context, folder, activity } = step;
-    let count_sent = sh!("mkdir -p {0}; cd {0}; touch used; [ ! -e parts ] || cat parts", folder);
-    let sent: usize = context.run(Lane::Quick, &count_sent).await?.parse().unwrap_or(0);
-
     // Collecting the components drops the slash that joining a single file's empty path adds.
     let within = |root: &Path, path: &Path| root.join(path).components().collect::<PathBuf>();
+    let on_machine = |path: &Path| within("data".as_ref(), path);
+    let files = listing.files().collect_vec();
+    let paths = files.iter().map(|(path, _)| on_machine(path).into());
+    let manifest = Manifest { is_shared, files: paths.zip(listing.stamps()).collect() };
+    let reuse = ReuseFiles { folder: folder.into(), manifest };
+    let MissingFiles(missing) = context.link().call(reuse).await?;
+    step.drop_other_versions().await?;
+
     let top = (!listing.is_file).then_some(Path::new(""));
     let folders = top.into_iter().chain(listing.folders());
-    let folders = folders.map(|path| (path, Contents::Folder));
-    let files = listing.files();
-    let files =
-        files.map(|(path, size)| (path, Contents::File { source: within(source, path), size }));
-    let entry = |(path, contents)| UploadEntry { path: within("data".as_ref(), path), contents };
-    let parts = upload::parts(folders.chain(files).map(entry));
-
-    let total = parts.len();
-    for (index, part) in parts.into_iter().enumerate().skip(sent) {
-        if index == sent || index * 10 / total != (index - 1) * 10 / total {
-            context.announce(format!("{activity} ({}%)", index * 100 / total));
-        }
-        part.send(context.member.link(), folder, &sh!("replace_file parts {}", index + 1)).await?;
-    }
-    Ok(())
+    let folders = folders.map(|path| UploadEntry::new(on_machine(path), Contents::Folder));
+    let missing = missing.into_iter().unique().filter_map(|index| files.get(index as usize));
+    let missing = missing.map(|&(path, size)| {
+        let origin = FileOrigin::Disk { modified: None };
+        UploadEntry::new(
+            on_machine(path),
+            Contents::File { source: within(source, path), size, origin },
+        )
+    });
+    let upload = Upload {
+        folder: folder.clone(),
+        journal: format!("{folder}/upload"),
+        entries: folders.chain(missing).collect(),
+        before: vec![FileOperation::Touch(step.file("used"))],
+        on_progress: Some(&|percent| context.announce(format!("{activity} ({percent}%)"))),
+        ..Upload::default()
+    };
+    upload.send(context.link()).await
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use schedhost_core::{DataSource, JobSpec};
+use schedhost_protocol::member::FindChangedData;
 use schedhost_snapshot::{BlobStore, Listing};
 
 use super::data_set::MAX_COPIED_BYTES;
@@ -11,8 +12,6 @@ use crate::{
     Error, ErrorKind,
     error::{blocking, sanitize},
     member::MemberFolder,
-    quote::sh,
-    session::Lane,
 };
 
 const MAX_NAMED_CHANGES: usize = 3;
@@ -52,28 +51,14 @@ pub(crate) async fn check_data(
     Ok(())
 }
 
-/// Returns a file of a shared data set that was changed while the member ran. The marker
-/// `shared-N` names the cache folder and the path there that the member's copy is linked to.
+/// Returns a file of a shared data set that was changed while the member ran.
 async fn changed_shared_file(
     member: &MemberFolder,
     index: usize,
 ) -> Result<Option<PathBuf>, Error> {
-    let copy = format!("data/{index}");
-    // The cache tells whether anything was changed, unless it has been replaced since. The
-    // member's own copy tells what: a shared file has several links, or is read-only.
-    let script = sh!(
-        r#"cd {0} 2>/dev/null && [ -e shared-{2} ] || exit 0
-            {{ IFS= read -r cache; read -r data; }} <shared-{2}
-            if [ -e "$cache/sealed" ] && [ ! "$cache/sealed" -nt ready ]; then
-                [ -n "$(find "$cache/$data" -type f -newer "$cache/sealed" | head -n 1)" ] || exit 0
-            fi
-            find {1} -type f -newer ready \( -links +1 -o ! -perm -200 \) | head -n 1"#,
-        member.path(),
-        copy,
-        index
-    );
-    let found = sanitize(member.link().run(Lane::Slow, &script).await?.as_bytes());
-    Ok(Path::new(&found).strip_prefix(copy).ok().map(Path::to_owned))
+    let request = FindChangedData { folder: member.path().into(), index };
+    let found = member.link().call(request).await?;
+    Ok(found.map(|path| sanitize(path.as_os_str().as_encoded_bytes()).into()))
 }
 
 /// Returns whether the job reads the data set where it is, since a second copy of a large one could

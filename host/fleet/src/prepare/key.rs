@@ -28,6 +28,13 @@ pub(super) fn mirror_key(spec: &JobSpec) -> String {
     digest([mirror_identity(spec)])
 }
 
+/// Returns the part of a key that stands for these variables.
+pub(super) fn variables_identity<'a>(
+    variables: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> String {
+    variables.into_iter().map(|(name, value)| format!("{name}={value}\0")).collect()
+}
+
 /// Returns the part of a build's key that names the project's unlisted package.
 pub(super) fn unlisted_package_identity(package: Option<&Path>) -> String {
     optional(package.map(quoted_path))

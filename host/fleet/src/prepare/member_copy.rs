@@ -1,12 +1,14 @@
 //! Brings a machine's caches up to date, and gives a member its own copy of them.
 
-use itertools::Itertools;
+use schedhost_protocol::member::{FillFolder, Filled, FinishFolder};
 
 use super::{
-    build, context::Context, data, environment, mirror, prelude::Prelude, send_inputs::send_inputs,
-    template::Template,
+    build, context::Context, data, environment, job_environment::JobEnvironments, mirror,
+    send_inputs::send_inputs, template::Template,
 };
-use crate::{Error, Packages, ScriptFile, outputs::baseline_script, quote::sh, session::Lane};
+use crate::{Error, Packages, ScriptFile, outputs::outputs_of};
+
+const ACTIVITY: &str = "copying the project";
 
 /// Updates the machine's caches and copies them to the member's folder.
 pub(super) async fn fill_folder(
@@ -20,15 +22,12 @@ pub(super) async fn fill_folder(
     if needs_only_files {
         // Any number of members may copy a mirror that is up to date.
         let _lock = member.machine().locks().shared(mirror).await;
-        let check =
-            sh!("has_snapshot {} {} || {{ echo stale; exit; }}\n", mirror, context.snapshot.id());
-        if copy_to_member(context, &check, &template, packages).await? {
+        if copy_to_member(context, &template, packages).await? != Filled::Stale {
             return Ok(template);
         }
     }
-
     let _lock = member.machine().locks().exclusive(mirror).await;
-    mirror::sync(context, mirror).await.map_err(|error| error.during("copying the project"))?;
+    mirror::sync(context, mirror).await.map_err(|error| error.during(ACTIVITY))?;
     let mut environment = None;
     if let Some(recipe) = packages.recipe() {
         environment = environment::install(context, recipe, &template).await?;
@@ -36,58 +35,45 @@ pub(super) async fn fill_folder(
     }
     data::provide(context, packages, environment.as_ref(), &mut template).await?;
     let template = build::build(context, packages, environment.as_ref(), template).await?;
-    copy_to_member(context, "", &template, packages).await?;
+    if copy_to_member(context, &template, packages).await? == Filled::Stale {
+        let problem = "a scheduler with a copy of this state folder has changed it meanwhile";
+        return Err(Error::on_machine(problem).during(ACTIVITY));
+    }
     Ok(template)
 }
 
-/// Returns false if the shell text `check` found the template stale.
 async fn copy_to_member(
     context: Context<'_>,
-    check: &str,
     template: &Template,
     packages: &Packages,
-) -> Result<bool, Error> {
-    let Context { member, request, .. } = context;
-    let mut script = check.to_owned();
-    script += &member.create_parent_script();
-    script += &sh!("claim_member {}\n", member.path());
-    script += &template.copy_script(member.facts(), member.path(), Some(context.snapshot.id()));
-    script += &member_files(context, template, packages);
-    // The baseline comes last, so that the inputs do not count as the job's own outputs.
-    let baseline = baseline_script(request.spec);
-    let finish = sh!("cd {}\n", member.path()) + &baseline + "write_in_place ready ''";
-    if request.inputs.is_empty() {
-        script += &finish;
-    }
-    let reply = context.run(Lane::Slow, &script).await;
-    let reply = reply.map_err(|error| error.during("copying the project"))?;
-    if reply.is_empty() && !request.inputs.is_empty() {
+) -> Result<Filled, Error> {
+    let Context { member, request, snapshot, .. } = context;
+    let facts = member.facts();
+    let own = [facts.kit.clone(), facts.agent_folder().display().to_string()];
+    let fill = FillFolder {
+        copy: template.copy_for_member(facts, member.path(), snapshot.id()),
+        environment: JobEnvironments::within(context, packages, template).of(member.path()),
+        uses: own.into_iter().chain(template.caches().map(String::from)).collect(),
+        files: further_files(context),
+        // Every job has the default launcher, `plain`, which does not enter members.
+        enter_mark: (request.spec.launchers.len() > 1).then(|| member.mark()),
+        // The inputs come before the baseline, so that they do not count as the job's own outputs.
+        finish: request.inputs.is_empty().then(|| outputs_of(request.spec)),
+    };
+    let filled = member.link().call(fill).await.map_err(|error| error.during(ACTIVITY))?;
+    if filled == Filled::Copied && !request.inputs.is_empty() {
         send_inputs(context, template, member.path()).await?;
-        context.run(Lane::Slow, &finish).await?;
+        let outputs = outputs_of(request.spec);
+        member.link().call(FinishFolder { folder: member.path().into(), outputs }).await?;
     }
-    Ok(reply.trim() != "stale")
+    Ok(filled)
 }
 
-/// Returns shell text that writes the member's scripts and markers.
-fn member_files(context: Context, template: &Template, packages: &Packages) -> String {
-    let Context { member, request, .. } = context;
-    let prelude = Prelude::within(context, packages, template);
-    let caches = [member.facts().kit.as_str()].into_iter().chain(template.caches());
-    let mut script = sh!(
-        "cd {}; [ -z \"$begun\" ] || write_in_place begun \"$begun\n\"; write_in_place uses {}; write_in_place prelude {}; write_in_place enter {}\n",
-        member.path(),
-        caches.map(|folder| format!("{folder}\n")).join(""),
-        prelude.script(member.path()),
-        prelude.enter_script(),
-    );
-    for role in request.spec.given_roles() {
-        let commands = [&role.command].into_iter().chain(&role.resume_command);
-        for file in commands.filter_map(|command| ScriptFile::of(command)) {
-            script += &sh!("write_in_place {} {}\n", file.name(), file.text());
-        }
-    }
-    if request.waits_for_host {
-        script += "write_in_place waits ''\n";
-    }
-    script
+/// Returns the member's long scripts, and the marker that a rental's watchdog reads.
+fn further_files(Context { request, .. }: Context) -> Vec<(String, String)> {
+    let roles = request.spec.given_roles().iter();
+    let commands = roles.flat_map(|role| [&role.command].into_iter().chain(&role.resume_command));
+    let scripts = commands.filter_map(|command| ScriptFile::of(command));
+    let waits = request.waits_for_host.then(|| ("waits".to_owned(), String::new()));
+    scripts.map(|file| (file.name(), file.text().to_owned())).chain(waits).collect()
 }

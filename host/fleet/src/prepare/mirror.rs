@@ -1,15 +1,17 @@
 //! Updates a machine's copy of the project from whatever snapshot it holds to the one a job needs.
+//!
+//! The file `id` names the snapshot that a copy holds. During an update there is none, and the file
+//! `update` names the snapshots at both ends, so that the same update can go on later.
 
-use std::{
-    io::{BufWriter, Write},
-    os::unix::ffi::OsStrExt,
-    path::Path,
-};
-
-use tempfile::NamedTempFile;
+use schedhost_protocol::{RawPath, files::FileOperation, member::MakeSpareCopy};
+use schedhost_snapshot::{BlobStore, Delta, Node, Snapshot};
 
 use super::context::Context;
-use crate::{Error, error::blocking, quote::sh, session::Lane};
+use crate::{
+    Error,
+    error::blocking,
+    upload::{Contents, FileOrigin, Upload, UploadEntry},
+};
 
 /// A spare copy is kept of a project that is slow to copy, and yet takes little disk space.
 const SPARE_FROM_ENTRIES: usize = 500;
@@ -21,82 +23,93 @@ pub(super) async fn start_spare_copy(context: Context<'_>) {
     if snapshot.entry_count() >= SPARE_FROM_ENTRIES && snapshot.bytes() <= SPARE_UP_TO_BYTES {
         let machine = member.machine().clone();
         let mirror = context.mirror.to_owned();
-        let script = sh!("make_spare_copy {} {}", mirror, snapshot.id());
+        let request = MakeSpareCopy { mirror: (&mirror).into(), snapshot: snapshot.id().into() };
         let session = machine.link().connection().await.session;
         tokio::spawn(async move {
             let _lock = machine.locks().shared(&mirror).await;
-            session.run(Lane::Slow, &script).await.ok();
+            session.call(request).await.ok();
         });
     }
 }
 
 /// Returns whether [`sync`] would keep the other files in `folder`, rather than start afresh.
 pub(super) async fn can_update(context: Context<'_>, folder: &str) -> Result<bool, Error> {
-    let held = held_snapshot(context, folder).await?;
-    let blob_store = context.request.blob_store.clone();
-    Ok(held == context.snapshot.id()
-        || blocking(move || Ok(blob_store.load(&held).is_ok())).await?)
+    Ok(match contents_of(context, folder).await? {
+        Held::Current => true,
+        Held::Other(id) => load(context, id).await?.is_some(),
+    })
 }
 
 /// Updates `template/project` in `folder`, which is a mirror or a build.
 pub(super) async fn sync(context: Context<'_>, folder: &str) -> Result<(), Error> {
-    let link = context.member.link();
-    let wanted = context.snapshot.id();
-    let check = sh!("has_snapshot {} {} || {{ mkdir -p {}; echo stale; }}", folder, wanted, folder);
-    if context.run(Lane::Quick, &check).await?.is_empty() {
-        return Ok(());
-    }
-    let held = held_snapshot(context, folder).await?;
+    let Held::Other(held_id) = contents_of(context, folder).await? else { return Ok(()) };
     if folder == context.mirror {
         context.announce("copying the project");
     }
+    let held = load(context, held_id).await?;
+    let wanted = context.snapshot.id();
+    let delta = context.snapshot.delta(held.as_ref());
+    let project = format!("{folder}/template/project");
+    let file = |name: &str| RawPath::from(format!("{folder}/{name}"));
+    let in_project = |path| RawPath::from(std::path::Path::new(&project).join(path));
 
-    let blob_store = context.request.blob_store.clone();
-    let snapshot = context.snapshot.clone();
-    let scratch = context.request.logs.to_owned();
-    let (afresh, delta, archive) = blocking(move || {
-        let held = blob_store.load(&held).ok();
-        let delta = snapshot.delta(held.as_ref());
-        let archive = NamedTempFile::new_in(&scratch).map_err(Error::at(&scratch))?;
-        let mut writer = BufWriter::new(archive.as_file());
-        blob_store.write_tar(&delta, &mut writer)?;
-        writer.flush().map_err(Error::at(&scratch))?;
-        drop(writer);
-        Ok((held.is_none(), delta, archive))
-    })
-    .await?;
-
-    link.upload(archive.path(), &format!("{folder}/changes.tar")).await?;
-    let mut steps = String::from(if afresh { "remove template\n" } else { "" });
-    steps += "mkdir -p template/project template/0/exchange; cd template/project\n";
-    let lists = [
-        ("remove", &delta.remove, "rm -rf --"),
-        ("prune", &delta.prune, "rmdir -- 2>/dev/null || :"),
+    let held_id = held.as_ref().map_or("", Snapshot::id);
+    let mut before = vec![
+        FileOperation::Touch(file("used")),
+        FileOperation::write(file("update"), format!("{held_id} {wanted}")),
+        FileOperation::Remove(file("id")),
     ];
-    for (name, paths, command) in lists.into_iter().filter(|(_, paths, _)| !paths.is_empty()) {
-        let list = nul_separated(paths);
-        link.feed_bytes(&sh!("save {}/{} {}", folder, name, list.len()), &list).await?;
-        steps += &format!("<../../{name} xargs -0 {command}\n");
-    }
-    // While it has no id, the folder counts as holding nothing.
-    let apply = format!(
-        "{}\nrm -f id\n{steps}tar -xof ../../changes.tar; cd ../..\n{}; rm -f changes.tar* remove prune",
-        sh!(r#"cd {}; hold_lock "$PWD/busy"; ! has_snapshot . {} || exit 0"#, folder, wanted),
-        sh!("replace_file id {}", wanted),
-    );
-    context.run(Lane::Slow, &apply).await.map(drop)
+    before.extend(held.is_none().then(|| FileOperation::Remove(file("template"))));
+    before.extend(delta.remove.iter().map(in_project).map(FileOperation::Remove));
+    before.extend(delta.prune.iter().map(in_project).map(FileOperation::RemoveIfEmpty));
+    let upload = Upload {
+        entries: entries(&delta, context.request.blob_store),
+        journal: format!("{folder}/upload"),
+        before,
+        after: vec![
+            FileOperation::write(file("id"), wanted),
+            FileOperation::Remove(file("update")),
+        ],
+        folder: project.clone(),
+        ..Upload::default()
+    };
+    upload.send(context.member.link()).await
 }
 
-async fn held_snapshot(context: Context<'_>, folder: &str) -> Result<String, Error> {
-    let script = sh!(r#"cd {}; hold_lock "$PWD/busy"; touch used; [ ! -e id ] || cat id"#, folder);
-    context.run(Lane::Slow, &script).await
+enum Held {
+    Current,
+    /// The folder can be updated from the snapshot with this id, which is empty if it has none.
+    Other(String),
 }
 
-pub(super) fn nul_separated(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<u8> {
-    let mut list = Vec::new();
-    for path in paths {
-        list.extend(path.as_ref().as_os_str().as_bytes());
-        list.push(0);
+async fn contents_of(context: Context<'_>, folder: &str) -> Result<Held, Error> {
+    let link = context.member.link();
+    let wanted = context.snapshot.id();
+    if let Some(id) = link.read_text(format!("{folder}/id")).await? {
+        return Ok(if id == wanted { Held::Current } else { Held::Other(id) });
     }
-    list
+    let update = link.read_text(format!("{folder}/update")).await?.unwrap_or_default();
+    let interrupted = update.split_once(' ').filter(|(_, to)| *to == wanted);
+    Ok(Held::Other(interrupted.map_or("", |(from, _)| from).to_owned()))
+}
+
+async fn load(context: Context<'_>, id: String) -> Result<Option<Snapshot>, Error> {
+    let blob_store = context.request.blob_store.clone();
+    blocking(move || Ok(blob_store.load(&id).ok())).await
+}
+
+fn entries(delta: &Delta, blob_store: &BlobStore) -> Vec<UploadEntry> {
+    let entries = delta.send.iter().map(|(path, entry)| {
+        let contents = match &entry.node {
+            Node::Folder => Contents::Folder,
+            Node::Link { target } => Contents::Link(target.into()),
+            &Node::File { blob, executable: is_executable } => Contents::File {
+                source: blob_store.path_of(&blob),
+                size: blob.size,
+                origin: FileOrigin::Blob { hash: blob.hash, is_executable, modified: entry.mtime },
+            },
+        };
+        UploadEntry::new(path, contents)
+    });
+    entries.collect()
 }

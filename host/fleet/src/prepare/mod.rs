@@ -14,16 +14,15 @@ mod data_check;
 mod data_set;
 mod environment;
 mod inputs;
+mod job_environment;
 mod key;
 mod member_copy;
 mod mirror;
-mod prelude;
 mod references;
 mod send_inputs;
 mod step;
 mod strict;
 mod template;
-mod upload;
 
 use std::path::Path;
 
@@ -31,27 +30,25 @@ use context::Context;
 pub use context::Preparation;
 pub(crate) use data_check::check_data;
 pub use inputs::{InputFile, Inputs};
-use prelude::Prelude;
+use job_environment::JobEnvironments;
 use schedhost_core::{JobSpec, Mount, WorkspaceInfo};
+use schedhost_protocol::member::DescribeFolder;
 use template::Template;
 
 use crate::{
     Error, Packages,
     error::blocking,
-    member::{InheritedEnvironment, MemberFolder, Spawner},
-    quote::sh,
-    session::Lane,
+    member::{MemberFolder, Spawner},
 };
 
 const PORTS_PER_MEMBER: usize = 2;
 
 /// Fills the member's folder with the project, its packages and its data.
 pub(crate) async fn with_project(
-    member: &MemberFolder,
-    inherited: &InheritedEnvironment,
     spawner: Spawner<'_>,
     request: &Preparation<'_>,
 ) -> Result<WorkspaceInfo, Error> {
+    let member = spawner.member;
     let blob_store = request.blob_store.clone();
     let spec = request.spec.clone();
     let activate = member.machine().spec().activate;
@@ -64,8 +61,7 @@ pub(crate) async fn with_project(
     .await?;
     let facts = member.facts();
     let mirror = format!("{}/mirrors/{}", facts.root, key::mirror_key(request.spec));
-    let context =
-        Context { member, inherited, spawner, request, snapshot: &snapshot, mirror: &mirror };
+    let context = Context { member, spawner, request, snapshot: &snapshot, mirror: &mirror };
     let template = member_copy::fill_folder(context, &packages).await?;
     if !template.is_build {
         mirror::start_spare_copy(context).await;
@@ -77,7 +73,7 @@ pub(crate) async fn with_project(
     } else {
         Vec::new()
     };
-    let prelude = Prelude::new(member, request, &packages);
+    let environments = JobEnvironments::new(member, request, &packages);
     let process_variables = Spawner::PROCESS_VARIABLES.map(Into::into);
     Ok(WorkspaceInfo {
         restored: false,
@@ -86,9 +82,9 @@ pub(crate) async fn with_project(
         address: facts.address.clone(),
         interface: facts.interface.clone(),
         ports,
-        device_ids: prelude.device_ids(),
-        mounts: mounts(member, &prelude, &template),
-        variables: prelude.variables().into_keys().chain(process_variables).collect(),
+        device_ids: environments.device_ids(),
+        mounts: mounts(member, &environments, &template),
+        variables: environments.variables().into_keys().chain(process_variables).collect(),
         user: facts.user.clone(),
     })
 }
@@ -105,19 +101,22 @@ pub(crate) async fn bare(
     // scheduler's commands.
     let spec = JobSpec { env: Default::default(), ..request.spec.clone() };
     let request = &Preparation { spec: &spec, variables: request.variables.clone(), ..*request };
-    let prelude = Prelude::new(member, request, &packages).script(member.path());
+    let environment = JobEnvironments::new(member, request, &packages).of(member.path());
+    member.link().call(DescribeFolder { folder: member.path().into(), environment }).await?;
     let folder = member.project();
-    let script = sh!("mkdir -p {}; replace_file {}/prelude {}", folder, member.path(), prelude);
-    member.link().run(Lane::Quick, &script).await?;
     Ok(WorkspaceInfo { folder, user: member.facts().user.clone(), ..WorkspaceInfo::default() })
 }
 
 /// Returns a container's mounts. Each keeps its own path, so no link or variable has to change.
-fn mounts(member: &MemberFolder, prelude: &Prelude, template: &Template) -> Vec<Mount> {
+fn mounts(
+    member: &MemberFolder,
+    environments: &JobEnvironments,
+    template: &Template,
+) -> Vec<Mount> {
     let mount = |path: String, writable| Mount { source: path.clone(), target: path, writable };
     let mut mounts = vec![
         mount(member.path().to_owned(), true),
-        mount(prelude.module_folder(), false),
+        mount(environments.module_folder(), false),
         mount(member.facts().wake_folder(), false),
     ];
     let external = template.data.iter().filter_map(|data| data.external_path());

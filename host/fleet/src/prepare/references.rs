@@ -7,8 +7,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::context::Context;
-use crate::quote::exports;
+use super::{context::Context, key::variables_identity};
 
 /// A larger file is data, which counts as an input but is not searched.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
@@ -102,11 +101,12 @@ impl References {
         let is_for_tool = |name: &str| name.split('_').any(|part| TOOL_WORDS.contains(&part));
         let own = context.request.spec.env.iter();
         let own = own.filter(|(name, _)| self.words.contains(*name) || is_for_tool(name));
-        let inherited = context.inherited.variables();
+        let inherited =
+            context.spawner.inherited.into_iter().flat_map(|variables| variables.iter());
         let inherited = inherited.filter(|(name, _)| {
             self.words.contains(*name) && !SHELL_VARIABLES.contains(&name.as_str())
         });
-        exports(inherited.chain(own))
+        variables_identity(inherited.chain(own))
     }
 
     /// Returns the plain path and the text of a file that was not known yet and can be searched.

@@ -2,20 +2,17 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
     path::{Path, PathBuf},
 };
 
+use schedhost_protocol::{RawPath, files::FileOperation};
 use schedhost_snapshot::Snapshot;
 
-use super::{
-    context::Context,
-    inputs::InputFile,
-    mirror::nul_separated,
-    template::Template,
-    upload::{self, Contents, UploadEntry},
+use super::{context::Context, inputs::InputFile, template::Template};
+use crate::{
+    Error,
+    upload::{Contents, Upload, UploadEntry},
 };
-use crate::{Error, quote::sh, session::Lane};
 
 /// Uploads the outputs of earlier jobs into the folder `copy`, which is a copy of `template`.
 pub(super) async fn send_inputs(
@@ -33,15 +30,11 @@ async fn replace_files(context: Context<'_>, template: &Template, copy: &str) ->
     let destination = |path: &Path| destination(template, snapshot, path);
     let mut entries = Vec::new();
     for InputFile { source, paths } in &request.inputs.files {
-        let metadata = fs::symlink_metadata(source).map_err(Error::at(source))?;
         let mut first = None;
         for path in paths.iter().filter_map(|path| destination(path)) {
-            let contents = match &first {
-                _ if metadata.is_symlink() => {
-                    Contents::Link(fs::read_link(source).map_err(Error::at(source))?)
-                }
-                Some(first) => Contents::SameAs(PathBuf::clone(first)),
-                None => Contents::File { source: source.clone(), size: metadata.len() },
+            let contents = match (Contents::of(source)?, &first) {
+                (Contents::File { .. }, Some(first)) => Contents::SameAs(PathBuf::clone(first)),
+                (contents, _) => contents,
             };
             first.get_or_insert_with(|| path.clone());
             entries.push(UploadEntry { path, contents });
@@ -54,23 +47,17 @@ async fn replace_files(context: Context<'_>, template: &Template, copy: &str) ->
     // Parents sort from the top down, so a link is removed before anything is looked up through it.
     let parents: BTreeSet<_> = replaced.iter().flat_map(|path| path.ancestors().skip(1)).collect();
     let parents = parents.into_iter().filter(|path| !path.as_os_str().is_empty());
-    for (name, list) in
-        [("parents", nul_separated(parents)), ("replaced", nul_separated(&replaced))]
-    {
-        let save = sh!("save {}/{} {}", copy, name, list.len());
-        member.link().feed_bytes(&save, &list).await?;
-    }
-    let clear = sh!(
-        r#"cd {}
-        xargs -0 sh -c 'for path do [ -d "$path" ] && [ ! -h "$path" ] || rm -f "$path"; done' sh <parents
-        xargs -0 sh -c '[ $# = 0 ] || rm -rf "$@"' sh <replaced; rm parents replaced"#,
-        copy
-    );
-    context.run(Lane::Slow, &clear).await?;
-    for part in upload::parts(entries) {
-        part.send(member.link(), copy, "").await?;
-    }
-    Ok(())
+    let in_copy = |path: &Path| RawPath::from(Path::new(copy).join(path));
+    let before = parents.map(in_copy).map(FileOperation::RemoveUnlessFolder);
+    let before = before.chain(replaced.iter().map(|path| FileOperation::Remove(in_copy(path))));
+    let upload = Upload {
+        folder: copy.to_owned(),
+        journal: format!("{copy}/upload"),
+        before: before.collect(),
+        entries,
+        ..Upload::default()
+    };
+    upload.send(member.link()).await
 }
 
 /// Returns where a project path lies, relative to the copy's folder. Returns `None` within a data

@@ -4,7 +4,10 @@
 //! `set -e` misses a failure of `a` in `a && b` and in `a | b`, so such lines get a check of their
 //! own. `pipefail` is no substitute: it changes what `yes | a && b` and `if a | grep -q b` do.
 
-use crate::quote::sh;
+use schedhost_protocol::{
+    command::{Command, Task},
+    files::FileOperation,
+};
 
 /// Status 141 is SIGPIPE, which is how `yes | …` and `… | head` normally end. A script that has run
 /// `set +e` handles failures in its own way.
@@ -16,20 +19,18 @@ const CONDITIONS: [&str; 11] =
 /// A line that ends with one of these continues in the next.
 const CONTINUATIONS: [&str; 4] = ["&&", "||", "|", "\\"];
 
-/// Returns shell text that writes `script` to `file` and runs it. Unlike an argument, a file has no
-/// limit on its length.
-pub(super) fn run_strictly(script: &str, file: &str) -> String {
+/// Returns a task that writes `script` to `file`, and runs it in the environment of `command`.
+/// Unlike an argument, a file has no limit on its length.
+pub(super) fn run_strictly(script: &str, file: &str, bash: Option<&str>, command: Command) -> Task {
     // Only bash reports the status of each part of a pipeline. The options make it agree with `sh`.
-    sh!(
-        r#"if command -v bash >/dev/null; then
-            printf %s {1} >{0} && bash --norc --posix -O xpg_echo -e {0}
-        else
-            printf %s {2} >{0} && sh -e {0}
-        fi"#,
-        file,
-        with_checks(script, "${PIPESTATUS[@]}"),
-        with_checks(script, "$?")
-    )
+    let (shell, statuses) = match bash {
+        Some(bash) => (vec![bash, "--norc", "--posix", "-O", "xpg_echo"], "${PIPESTATUS[@]}"),
+        None => (vec!["sh"], "$?"),
+    };
+    Task::All(vec![
+        Task::Edit(FileOperation::write(file, with_checks(script, statuses))),
+        Task::Run(command.arguments(shell).arguments(["-e", file])),
+    ])
 }
 
 /// Adds a check after each command that needs one. `statuses` is the shell's expression for the

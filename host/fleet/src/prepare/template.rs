@@ -2,10 +2,10 @@
 //!
 //! A copy has `project`, `env` if packages are installed, and `data/N` for each cached data set.
 
-use super::data_set::{DataSet, Location};
-use crate::{facts::Facts, quote::sh};
+use schedhost_protocol::files::{DataCopy, Relocation, TemplateCopy};
 
-pub(super) const COPY_FUNCTIONS: &str = include_str!("../../sh/copies.sh");
+use super::data_set::{DataSet, Location};
+use crate::facts::Facts;
 
 #[derive(Clone)]
 pub(super) struct Template {
@@ -44,72 +44,48 @@ impl Template {
         self.sources.iter().chain(&self.environment).map(String::as_str).chain(data)
     }
 
-    /// Returns shell text that copies the template into the folder `to`. Given a snapshot's id in
-    /// `spare_of`, the text takes the mirror's spare copy of that snapshot if there is one.
-    pub fn copy_script(&self, facts: &Facts, to: &str, spare_of: Option<&str>) -> String {
-        let mut script = String::new();
-        if self.is_build || self.environment.is_some() || !self.data.is_empty() {
-            script += COPY_FUNCTIONS;
-        }
-        if self.is_build {
-            script += &sh!("mkdir -p {}; copy_tree {}/project {}/project\n", to, self.folder, to);
-        } else {
-            if let Some(id) = spare_of {
-                script += &sh!(
-                    r#"spare={}/spare-{}; to={}
-                    {{ [ -d "$spare" ] && mkdir -p "$to" && mv "$spare" "$to/project"; }} 2>/dev/null || "#,
-                    self.sources[0],
-                    id,
-                    to
-                );
-            }
-            script += &sh!("copy_tree {}/. {}\n", self.folder, to);
-        }
-        script += &sh!("cd {}\n", to);
-
-        // This is the folder whose own path may appear in what gets copied.
-        let original = if self.is_build { Some(&self.folder) } else { self.environment.as_ref() };
-        if let Some(original) = original.filter(|_| self.environment.is_some()) {
-            script += &sh!("link_tree {}/env env\n", original);
-        }
-        for data in &self.data {
-            script += &self.copy_data_script(data, to);
-        }
-        if let Some(original) = original {
-            let (old, new) = if self.is_build {
-                (original.clone(), to.to_owned())
-            } else {
-                (format!("{original}/env"), format!("{to}/env"))
-            };
-            let [old, new] = [&old, &new].map(|path| facts.below_workdir(path));
-            script += &sh!("relocate {} {} {}\n", original, old, new);
-        }
-        script
+    /// Works like [`copy`](Self::copy), but takes the mirror's spare copy if there is one.
+    pub fn copy_for_member(&self, facts: &Facts, to: &str, snapshot: &str) -> TemplateCopy {
+        let spare =
+            (!self.is_build).then(|| format!("{}/spare-{snapshot}", self.sources[0]).into());
+        TemplateCopy { spare, ..self.copy(facts, to, snapshot) }
     }
 
-    fn copy_data_script(&self, data: &DataSet, to: &str) -> String {
-        let (mut script, target) = match &data.location {
-            Location::External(path) => (String::new(), path.clone()),
-            Location::Cached { folder, is_shared } => {
-                let own = data.copy_path();
-                let (cache, path) =
-                    if self.is_build { (&self.folder, own.as_str()) } else { (folder, "data") };
-                let copy = if *is_shared { "link_tree" } else { "copy_tree" };
-                let mut script = sh!("mkdir -p data; {} {}/{} {}\n", copy, cache, path, own);
-                if *is_shared {
-                    script += &sh!(
-                        "write_in_place shared-{} {}\n",
-                        data.index,
-                        format!("{cache}\n{path}\n")
-                    );
-                }
-                (script, format!("{to}/{own}"))
-            }
+    /// Describes a copy of the template, which must hold this snapshot, in the folder `to`.
+    pub fn copy(&self, facts: &Facts, to: &str, snapshot: &str) -> TemplateCopy {
+        // This is the folder whose own path may appear in what gets copied.
+        let original = if self.is_build { Some(&self.folder) } else { self.environment.as_ref() };
+        let relocation = original.map(|original| {
+            let part = if self.is_build { "" } else { "/env" };
+            let [old, new] = [original, to].map(|it| format!("{}{part}", facts.below_workdir(it)));
+            Relocation { original: original.into(), old, new }
+        });
+        let environment =
+            self.environment.as_ref().and(original).map(|it| format!("{it}/env").into());
+        let link = |data: &DataSet| {
+            let own = || format!("{to}/{}", data.copy_path());
+            ((&data.path).into(), data.external_path().map_or_else(own, String::from).into())
         };
-        // A build has its links already, or whatever `setup` put in their place.
-        if !self.is_build {
-            script += &sh!("(link {}/project {} {})\n", to, data.path.display(), target);
+        TemplateCopy {
+            template: (&self.folder).into(),
+            snapshot: snapshot.to_owned(),
+            to: to.into(),
+            spare: None,
+            environment,
+            data: self.data.iter().filter_map(|data| self.data_copy(data)).collect(),
+            // A build has its links already, or whatever `setup` put in their place.
+            links: self.data.iter().filter(|_| !self.is_build).map(link).collect(),
+            relocation,
         }
-        script
+    }
+
+    fn data_copy(&self, data: &DataSet) -> Option<DataCopy> {
+        let Location::Cached { folder, is_shared } = &data.location else { return None };
+        let (cache, path) = if self.is_build {
+            (self.folder.clone(), data.copy_path())
+        } else {
+            (folder.clone(), "data".into())
+        };
+        Some(DataCopy { index: data.index, cache, path, is_shared: *is_shared })
     }
 }

@@ -3,12 +3,12 @@
 //! Memory alone cannot tell a desktop's helper from a training job, because a job that has only
 //! just opened CUDA holds as little as a helper does.
 
-use std::{
-    collections::BTreeMap,
-    sync::atomic::{AtomicU32, Ordering},
-};
+use std::collections::BTreeMap;
 
-use crate::{IgnoredGpuProcesses, error::sanitize, link::Connection, session::Lane};
+use schedhost_protocol::machine::GpuProcess;
+use tokio::sync::watch;
+
+use crate::{IgnoredGpuProcesses, error::sanitize};
 
 /// These programs never train. The MPS server stays when its clients have gone, and the clients are
 /// listed by themselves.
@@ -56,58 +56,48 @@ const SYSTEM_FOLDERS: [&str; 4] = ["/usr/", "/opt/", "/snap/", "/app/"];
 const INTERPRETERS: [&str; 10] =
     ["python", "ipython", "pypy", "julia", "java", "r", "rscript", "matlab", "luajit", "dotnet"];
 
-/// Looks for other people's processes on a machine's GPUs.
+/// Keeps the agent's latest list of the processes on a machine's GPUs.
 #[derive(Default)]
-pub(crate) struct GpuUserCheck {
-    /// Counts the members that have been stopped.
-    stops: AtomicU32,
-}
+pub(crate) struct GpuUsers(watch::Sender<Vec<GpuProcess>>);
 
-impl GpuUserCheck {
-    pub fn record_member_stop(&self) {
-        self.stops.fetch_add(1, Ordering::SeqCst);
+impl GpuUsers {
+    pub fn update(&self, processes: Vec<GpuProcess>) {
+        self.0.send_replace(processes);
     }
 
-    /// Describes a process on each device that is in use. Returns `None` if the machine has no
-    /// GPUs, or if the answer cannot be trusted.
-    pub async fn run(
+    pub fn subscribe(&self) -> watch::Receiver<Vec<GpuProcess>> {
+        self.0.subscribe()
+    }
+
+    /// Gives `report` a description of a process on each device that is in use. The list cannot
+    /// change meanwhile, so an older report never follows a newer one.
+    pub fn report(
         &self,
-        Connection { session, facts }: &Connection,
+        uuids: &BTreeMap<String, u32>,
         ignored: &IgnoredGpuProcesses,
-    ) -> Option<BTreeMap<u32, String>> {
-        if facts.uuids.is_empty() {
-            return None;
-        }
-        let stops_before = self.stops.load(Ordering::SeqCst);
-        let output = session.run(Lane::Quick, include_str!("../../sh/gpu-users.sh")).await.ok()?;
-        // A member that was stopped during the check would look like somebody else's process.
-        let is_current = stops_before == self.stops.load(Ordering::SeqCst);
-        is_current.then(|| parse(&output, &facts.uuids, ignored))
+        report: impl FnOnce(BTreeMap<u32, String>),
+    ) {
+        let processes = self.0.borrow();
+        let user = |listed: &GpuProcess| {
+            let process = Some(Process::new(listed)).filter(|it| !it.is_ignored(ignored))?;
+            Some((*uuids.get(&listed.uuid)?, process.describe()))
+        };
+        report(processes.iter().filter_map(user).collect());
     }
 }
 
-struct Process<'a> {
-    uuid: &'a str,
-    pid: &'a str,
-    /// The user's name, which is unknown for a process in another container.
-    user: &'a str,
-    /// The GPU memory, which is unknown under WSL and wherever the driver does not manage it.
+/// A [`GpuProcess`] whose texts are safe to print.
+struct Process {
+    pid: u32,
+    user: String,
     memory_mib: Option<u64>,
-    /// This is the program's path, which some programs follow with arguments or replace by a title.
-    command: &'a str,
+    command: String,
 }
 
-impl<'a> Process<'a> {
-    /// Parses `kim, GPU-1a2b, 4242, 312, /usr/bin/python3`.
-    fn parse(line: &'a str) -> Option<Self> {
-        let mut fields = line.splitn(5, ',').map(str::trim);
-        Some(Self {
-            user: fields.next()?,
-            uuid: fields.next()?,
-            pid: fields.next()?,
-            memory_mib: fields.next().and_then(|memory| memory.parse().ok()),
-            command: fields.next().unwrap_or_default(),
-        })
+impl Process {
+    fn new(GpuProcess { pid, user, memory_mib, command, .. }: &GpuProcess) -> Self {
+        let [user, command] = [user, command].map(|text| sanitize(text.as_bytes()));
+        Self { pid: *pid, user, memory_mib: *memory_mib, command }
     }
 
     /// Returns the program's file name in lower case.
@@ -164,18 +154,4 @@ impl<'a> Process<'a> {
 
 fn file_name(path: &str) -> String {
     path.rsplit('/').next().unwrap_or_default().to_lowercase()
-}
-
-/// Describes a process on each device that is in use, from the output of `gpu-users.sh`.
-fn parse(
-    output: &[u8],
-    uuids: &BTreeMap<String, u32>,
-    ignored: &IgnoredGpuProcesses,
-) -> BTreeMap<u32, String> {
-    let user = |line: &[u8]| {
-        let line = sanitize(line);
-        let process = Process::parse(&line).filter(|process| !process.is_ignored(ignored))?;
-        Some((*uuids.get(process.uuid)?, process.describe()))
-    };
-    output.split(|&byte| byte == b'\n').filter_map(user).collect()
 }

@@ -55,6 +55,7 @@ fn to_record(spec: MachineSpec) -> Result<settings::MachineSpec> {
         devices: spec.devices,
         address: spec.address,
         activate: spec.activate,
+        agent: spec.agent,
         keep: spec.keep,
         lost_after: spec.lost_after,
         ignored_gpu_processes,
@@ -82,6 +83,7 @@ fn from_record(record: settings::MachineSpec) -> MachineSpec {
         devices: record.devices,
         address: record.address,
         activate: record.activate,
+        agent: record.agent,
         keep: record.keep,
         lost_after: record.lost_after,
         // Only rented machines have a lease.

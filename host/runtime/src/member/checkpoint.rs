@@ -13,7 +13,7 @@ use crate::{endings, now};
 /// The user is warned after this many periods in which a changed checkpoint could not be copied.
 const PERIODS_BEFORE_WARNING: u32 = 30;
 /// How long a copy may delay a stop signal, unless the job's grace period is longer.
-const COPY_BEFORE_SIGNAL_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const COPY_BEFORE_SIGNAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last copy may take once the user has asked for KILL.
 const COPY_AFTER_KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a follower's stop waits for the last checkpoint, beyond the grace.
@@ -73,15 +73,14 @@ impl Checkpoints {
         }
     }
 
-    /// Syncs the checkpoint before the member is stopped, and returns the grace period that is
-    /// left.
-    pub async fn save_before_stop(&self, signal: Signal, grace: Duration) -> Duration {
-        let Some(mut sync) = self.checkpoint_sync_for_stop() else { return grace };
+    /// Syncs the checkpoint before the member is stopped.
+    pub async fn save_before_stop(&self, signal: Signal, grace: Duration) {
+        let Some(mut sync) = self.checkpoint_sync_for_stop() else { return };
         let save = async {
             let is_running = sync.is_running().await;
             let may_save = is_running && signal != Signal::Kill;
-            if sync.was_signalled().await? {
-                // An earlier daemon sent the signal, and has tried all of the steps below.
+            if sync.announce_stop().await? {
+                // It is too late for the steps below, or an earlier daemon has tried them.
             } else if self.is_follower(self.record.member()) {
                 if may_save {
                     timeout(grace.saturating_add(LAST_MIRROR_TIMEOUT), self.wait_for_savers())
@@ -99,13 +98,11 @@ impl Checkpoints {
                 let limit = grace.max(COPY_BEFORE_SIGNAL_TIMEOUT);
                 timeout(limit, self.fetch(sync.fetch())).await.ok();
             }
-            if may_save && !self.is_follower(self.record.member()) {
-                sync.interrupt(signal, grace).await
-            } else {
-                Ok(grace)
-            }
+            Ok::<_, Error>(())
         };
-        save.await.inspect_err(|error| self.warn_copy_failed(error)).unwrap_or(grace)
+        if let Err(error) = save.await {
+            self.warn_copy_failed(&error);
+        }
     }
 
     /// Downloads the checkpoint that the program left, however it ended.

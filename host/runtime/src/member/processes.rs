@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::try_join;
-use schedhost_core::Signal;
-use schedhost_fleet::{Logs, Process, Status, Workspace};
+use schedhost_core::{Input, Signal};
+use schedhost_fleet::{Logs, Process, RunLimit, Status, Workspace};
 
 use super::{
+    checkpoint::COPY_BEFORE_SIGNAL_TIMEOUT,
     files::HostFiles,
     free_space::FreeSpace,
     messages::{Exiting, Inbox},
@@ -17,6 +18,8 @@ use super::{
     secrets::JobSecrets,
 };
 
+/// A time limit is dated this much before the exit that it caused, since both times are estimates.
+const TIME_LIMIT_LEAD: Duration = Duration::from_millis(100);
 /// How long the logs of a stopped process may take to end. Only a pipe that was handed to some
 /// other program stays open for longer.
 const LOG_END_TIMEOUT: Duration = Duration::from_secs(5);
@@ -76,7 +79,10 @@ impl Processes {
         let (status, ()) = tokio::select! {
             ended = try_join(follow_logs, read_messages) => ended?,
             never = collector.collect_periodically() => match never {},
+            never = self.await_time_limit(&process) => never,
         };
+        // This must come before the exit, which may be a clean one after the signal.
+        self.report_time_limit(&status);
         if (status.code != Some(0) || status.alive) && self.secrets.are_all_known() {
             let (process, logs) = self.process_and_logs(index);
             process.copy_remaining_logs(&logs, Process::FINAL_OUTPUT_TIMEOUT).await.ok();
@@ -111,17 +117,42 @@ impl Processes {
     }
 
     async fn start(&self, index: usize) -> Result<()> {
+        let mut secrets = self.secrets.known();
         // A process that is already running has its secrets, even if this daemon does not.
-        if !self.secrets.are_all_known() {
-            if self.workspace.process(index).watch().until(|_| true).await.was_started() {
-                return Ok(());
-            }
+        if !self.secrets.are_all_known() && !self.workspace.process(index).was_started().await? {
             let missing = self.secrets.missing().join(", ");
             self.reporter.warn(format!("waits for the secret {missing}"));
+            secrets = self.secrets.wait_for_all().await;
         }
-        let secrets = self.secrets.wait_for_all().await;
-        let plan = &self.record.member().processes[index].plan;
-        Ok(self.workspace.start(index, plan, &secrets).await?)
+        Ok(self.workspace.start(index, &self.record.plans(), &secrets, self.run_limit()).await?)
+    }
+
+    /// Returns what was left of the attempt's `max_run` when this member was launched.
+    fn run_limit(&self) -> Option<RunLimit> {
+        let spec = self.record.spec();
+        let launched = self.record.launched();
+        let first_launch = self.record.job().open_attempt().and_then(|attempt| attempt.launched);
+        let used = launched.since(first_launch.unwrap_or(launched));
+        let copy_timeout = spec.grace.max(COPY_BEFORE_SIGNAL_TIMEOUT);
+        Some(RunLimit {
+            after: spec.max_run?.saturating_sub(used),
+            grace: spec.grace,
+            host_timeout: spec.checkpoint.as_ref().map_or(Duration::ZERO, |_| copy_timeout),
+        })
+    }
+
+    /// Reports the time limit as soon as the machine does, and then waits for ever.
+    async fn await_time_limit<T>(&self, process: &Process) -> T {
+        self.report_time_limit(&process.watch().until(|status| status.has_timed_out).await);
+        std::future::pending().await
+    }
+
+    fn report_time_limit(&self, status: &Status) {
+        if status.has_timed_out {
+            let age = status.ended.map(|ended| ended.elapsed()).unwrap_or_default();
+            let at = crate::now().before(age + TIME_LIMIT_LEAD);
+            self.reporter.input(Input::TimedOut(self.record.id(), at));
+        }
     }
 
     /// Downloads a process's logs until it ends, and returns its last status.

@@ -43,7 +43,7 @@ impl JobSecrets {
     }
 
     pub fn mask(&self, text: &str) -> String {
-        Mask::of(&self.values.borrow()).text(text).to_string()
+        Mask::of(self.values.borrow().values()).text(text).to_string()
     }
 
     /// Prepares text from the machine to be stored, as one line without the secrets.

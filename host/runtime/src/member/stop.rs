@@ -36,7 +36,7 @@ impl Stopper {
         // The results of a lost member are rejected, so it has nothing to save.
         let signal = if member.lost { Signal::Kill } else { signal };
         let grace = if member.lost { Duration::ZERO } else { self.record.spec().grace };
-        let grace = self.checkpoints.save_before_stop(signal, grace).await;
+        self.checkpoints.save_before_stop(signal, grace).await;
         let statuses = self.end_processes(signal, grace).await;
         self.checkpoints.save_after_stop().await;
         if !member.placement.devices.is_empty() {

@@ -5,7 +5,6 @@ use schedhost_snapshot::capture;
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io,
     os::unix::fs::FileExt,
     path::Path,
     thread,
@@ -106,8 +105,6 @@ fn damage_is_noticed_and_its_remedy_works() {
     let blob =
         fixture.sibling_path("vault/blobs").join(snapshot.fingerprint(Path::new("a")).unwrap());
     fs::write(&blob, "evil").unwrap();
-    let sending = fixture.blob_store.write_tar(&snapshot.delta(None), io::sink());
-    assert!(matches!(sending, Err(Error::Damaged(file)) if file == blob));
     assert!(matches!(fixture.blob_store.read(&snapshot, Path::new("a")), Err(Error::Damaged(_))));
     fs::remove_file(blob).unwrap();
     assert_eq!(read_text(&fixture, &fixture.capture(), "a").unwrap(), "good");
@@ -191,7 +188,8 @@ fn captures_stay_consistent_during_edits_and_other_captures() {
             blob_store.retain(&BTreeSet::new()).unwrap();
             let delta = blob_store.load(snapshot.id()).unwrap().delta(None);
             assert_eq!(delta.files(), 41);
-            blob_store.write_tar(&delta, io::sink()).unwrap();
+            let mut blobs = delta.send.iter().filter_map(|(_, entry)| entry.blob());
+            assert!(blobs.all(|blob| blob_store.path_of(&blob).is_file()));
         }
     };
     thread::scope(|scope| {

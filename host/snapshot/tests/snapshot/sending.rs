@@ -1,38 +1,47 @@
-//! Tests that deltas, unpacked by real `tar` programs, reproduce the project.
+//! Tests that deltas reproduce the project.
 
 use crate::upload;
 use std::{
     ffi::OsStr,
     fs,
-    os::unix::{ffi::OsStrExt, fs::symlink, net::UnixListener},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{PermissionsExt, symlink},
+        net::UnixListener,
+    },
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use fastrand::Rng;
-use schedhost_snapshot::{Delta, IgnoreRules};
-use schedhost_test_support::require;
+use schedhost_snapshot::{Delta, IgnoreRules, Node};
 
 use crate::{Fixture, assert_tree, run, set_mtime, tree, unix_time, write};
 
 /// Applies `delta` to the folder `machine` in the same way as a real machine does.
-fn apply(fixture: &Fixture, delta: &Delta, tar: &[&str], machine: &Path) {
+fn apply(fixture: &Fixture, delta: &Delta, machine: &Path) {
     fs::create_dir_all(machine).unwrap();
-    let mut rm = Command::new("rm");
-    assert!(
-        rm.args(["-rf", "--"]).args(&delta.remove).current_dir(machine).status().unwrap().success()
-    );
+    for path in delta.remove.iter().map(|path| machine.join(path)) {
+        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+    }
     for folder in &delta.prune {
         let _ = fs::remove_dir(machine.join(folder));
     }
-    fixture
-        .blob_store
-        .write_tar(delta, fs::File::create(fixture.sibling_path("delta.tar")).unwrap())
-        .unwrap();
-    run(machine, &[tar, &["-xf", "../delta.tar"]].concat());
+    for (path, entry) in &delta.send {
+        let path = machine.join(path);
+        match &entry.node {
+            Node::Folder => fs::create_dir_all(path).unwrap(),
+            Node::Link { target } => symlink(target, path).unwrap(),
+            Node::File { blob, executable } => {
+                fs::write(&path, fs::read(fixture.blob_store.path_of(blob)).unwrap()).unwrap();
+                let mode = if *executable { 0o755 } else { 0o644 };
+                fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+            }
+        }
+    }
 }
 
-fn assert_odd_names_survive(tar: &[&str]) {
+#[test]
+fn odd_names_survive() {
     let fixture = Fixture::new();
     let deep = ["d".repeat(99), "é".repeat(60), "f".repeat(255)].join("/");
     let names = ["a b", "new\nline", "'\"$x\\n", "-rf", "--help/*", &"n".repeat(100), &deep];
@@ -51,11 +60,12 @@ fn assert_odd_names_survive(tar: &[&str]) {
     fs::create_dir_all(fixture.project.join("empty/inside")).unwrap();
 
     let snapshot = fixture.blob_store.load(fixture.capture().id()).unwrap();
-    apply(&fixture, &snapshot.delta(None), tar, &fixture.sibling_path("machine"));
+    apply(&fixture, &snapshot.delta(None), &fixture.sibling_path("machine"));
     assert!(tree(&fixture.sibling_path("machine")) == tree(&fixture.project));
 }
 
-fn assert_random_edits_arrive(tar: &[&str]) {
+#[test]
+fn random_edits_arrive() {
     let fixture = Fixture::new();
     let mut random = Rng::with_seed(3);
     let mut last = None;
@@ -77,23 +87,10 @@ fn assert_random_edits_arrive(tar: &[&str]) {
             }
         }
         let snapshot = fixture.capture();
-        apply(&fixture, &snapshot.delta(last.as_ref()), tar, &fixture.sibling_path("machine"));
+        apply(&fixture, &snapshot.delta(last.as_ref()), &fixture.sibling_path("machine"));
         assert_eq!(tree(&fixture.sibling_path("machine")), tree(&fixture.project));
         last = Some(snapshot);
     }
-}
-
-#[test]
-fn the_system_tar_unpacks_a_delta() {
-    assert_odd_names_survive(&["tar"]);
-    assert_random_edits_arrive(&["tar"]);
-}
-
-#[test]
-fn busybox_tar_unpacks_a_delta() {
-    require!("snapshot", "busybox");
-    assert_odd_names_survive(&["busybox", "tar"]);
-    assert_random_edits_arrive(&["busybox", "tar"]);
 }
 
 #[test]
@@ -105,7 +102,7 @@ fn a_delta_holds_only_changes_and_keeps_files_made_by_set_up() {
     }
     let old = fixture.capture();
     let machine = fixture.sibling_path("machine");
-    apply(&fixture, &old.delta(None), &["tar"], &machine);
+    apply(&fixture, &old.delta(None), &machine);
     write(&machine.join("gone/built.so"), "built");
 
     for folder in ["flat", "gone"] {
@@ -117,7 +114,7 @@ fn a_delta_holds_only_changes_and_keeps_files_made_by_set_up() {
     assert_eq!(delta.remove, paths(&["edited", "flat", "gone/deep/a"]));
     assert_eq!(delta.prune, paths(&["gone/deep", "gone"]));
     assert_eq!((delta.files(), delta.bytes(), delta.is_empty()), (2, 7, false));
-    apply(&fixture, &delta, &["tar"], &machine);
+    apply(&fixture, &delta, &machine);
     let built = ("gone/built.so", "built");
     assert_tree(
         &machine,
@@ -127,23 +124,20 @@ fn a_delta_holds_only_changes_and_keeps_files_made_by_set_up() {
 }
 
 #[test]
-fn headers_are_plain_and_every_edit_advances_the_mtime() {
+fn modes_are_plain_and_every_edit_advances_the_mtime() {
     let fixture = Fixture::new();
-    let header = |contents: &str, mode: u32| {
+    let sent = |contents: &str, mode: u32| {
         fixture.write("a.py", contents);
         fixture.chmod("a.py", mode);
         set_mtime(&fixture.project.join("a.py"), unix_time(1_000_000));
-        let mut bytes = Vec::new();
-        fixture.blob_store.write_tar(&fixture.capture().delta(None), &mut bytes).unwrap();
-        let header = tar::Header::from_byte_slice(&bytes[..512]);
-        assert_eq!((header.uid().unwrap(), header.gid().unwrap()), (0, 0));
-        (header.mode().unwrap(), header.mtime().unwrap())
+        let (_, entry) = fixture.capture().delta(None).send.remove(0);
+        (matches!(entry.node, Node::File { executable: true, .. }), entry.mtime)
     };
-    assert_eq!(header("lr = 1", 0o600), (0o644, 1_000_000));
-    let (_, second) = header("lr = 2", 0o600);
-    let (mode, third) = header("lr = 3", 0o6777);
+    assert_eq!(sent("lr = 1", 0o600), (false, 1_000_000));
+    let (_, second) = sent("lr = 2", 0o600);
+    let (is_executable, third) = sent("lr = 3", 0o6777);
     assert!(1_000_000 < second && second < third);
-    assert_eq!(mode, 0o755);
+    assert!(is_executable);
 }
 
 #[test]
@@ -165,7 +159,7 @@ fn links_stay_links_and_only_outside_ones_warn() {
     for (warning, name) in warnings.iter().zip(["\"outside\"", "\"socket\"", "\"tube\""]) {
         assert!(warning.contains(name), "{warning}");
     }
-    apply(&fixture, &snapshot.delta(None), &["tar"], &fixture.sibling_path("machine"));
+    apply(&fixture, &snapshot.delta(None), &fixture.sibling_path("machine"));
     let expected = [
         ("around", "-> src"),
         ("outside", "-> ../secret"),

@@ -76,6 +76,9 @@ pub struct Machine {
     /// A shell command that activates an existing [environment](../concepts/environments.md) on the
     /// machine. schedhost then installs no packages there.
     pub activate: Option<String>,
+    /// The path on the machine of an [agent](../concepts/agent.md#other-platforms) that you have
+    /// built there. Only a platform for which schedhost has none needs this.
+    pub agent: Option<String>,
     /// How many folders of ended members stay on the machine.
     #[schemars(extend("default" = 20))]
     pub keep: Option<u32>,

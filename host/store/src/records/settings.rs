@@ -75,6 +75,8 @@ pub struct MachineSpec {
     pub address: Option<String>,
     /// A shell command that activates the machine's Python environment.
     pub activate: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
     /// How many folders of ended jobs stay on the machine.
     pub keep: u32,
     pub lost_after: Duration,

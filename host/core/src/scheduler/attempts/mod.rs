@@ -19,13 +19,12 @@ use super::{
         gang::{self, ConfirmedExits},
     },
     job_handle::{JobHandle, Next},
-    outbox::Timer,
     queue::Queue,
     rentals::Rentals,
 };
 use crate::{
     Action, Ending, EventKind, Job, JobId, Level, Member, MemberId, Placement, Plan, Reason,
-    Signal, Stage, State, ending::EndCause,
+    Signal, Stage, State, Timestamp, ending::EndCause,
 };
 
 /// The state of the open attempts that need not be stored.
@@ -109,9 +108,8 @@ impl Driver<'_> {
 
     /// Repeats the actions that a restored job had under way.
     pub fn reissue_actions(&mut self, id: JobId) {
-        self.execute(id, |execution, job, _| {
+        self.update(id, |job| {
             launching::reissue_actions(job);
-            set_run_limit(execution, job);
             Next::Advance
         });
     }
@@ -155,19 +153,24 @@ impl Driver<'_> {
             Ok(plan) => plan,
             Err(reason) => return self.update(id, |job| job.fail(Reason::Text(reason))),
         };
-        self.execute(id, |execution, job, _| {
+        self.update(id, |job| {
             launching::start_members(job, members, &plan);
-            set_run_limit(execution, job);
             Next::Wait
         });
         self.launch_prepared(id);
     }
 
-    pub fn enforce_run_limit(&mut self, id: JobId) {
-        self.execute(id, |execution, job, _| {
-            let deadline = execution.run_deadline(job).filter(|deadline| *deadline <= job.now());
-            let Some((deadline, limit)) = deadline.zip(job.spec.max_run) else { return Next::Wait };
-            job.end(Ending::failure(deadline, Reason::RunLimit { limit }))
+    /// Fails the attempt of a member that its machine stops for `max_run`. No timer does this,
+    /// because the host's clock may be set, and the host may be away.
+    pub fn timed_out(&mut self, id: MemberId, at: Timestamp) {
+        self.update(id.job, |job| {
+            let is_current = job.member(id).is_some_and(|member| member.is_present());
+            let launched = job.open_attempt().and_then(|attempt| attempt.launched);
+            let Some((launched, limit)) = launched.zip(job.spec.max_run).filter(|_| is_current)
+            else {
+                return Next::Wait;
+            };
+            job.end(Ending::failure(at.min(launched + limit), Reason::RunLimit { limit }))
         });
     }
 
@@ -340,12 +343,5 @@ impl Driver<'_> {
             Some(closing::Sequel::Requeue) => self.queue.begin_wait(self.context, id),
             None => {}
         }
-    }
-}
-
-fn set_run_limit(execution: &Execution, job: &mut JobHandle) {
-    if let Some(deadline) = execution.run_deadline(job) {
-        let timer = Timer::RunLimit(job.id);
-        job.outbox.set_timer(deadline, timer);
     }
 }

@@ -11,8 +11,7 @@ use super::{
     rentals::Rentals,
 };
 use crate::{
-    Ending, Exit, Job, JobSpec, Member, MemberId, Outcome, Placement, Reason, Timestamp,
-    ledger::Ledger,
+    Ending, Exit, Job, JobSpec, Member, MemberId, Outcome, Placement, Reason, ledger::Ledger,
 };
 
 /// How a job runs, with the state that its attempt needs beyond the stored record.
@@ -60,16 +59,6 @@ impl Execution {
             Self::LocalSgd(_) => LaunchMode::Alone,
             Self::Gang | Self::External if job.has_launched() => LaunchMode::BesidePeers,
             Self::Gang | Self::External => LaunchMode::Together,
-        }
-    }
-
-    /// Returns when the open attempt exceeds its `max_run`, if a timer is to enforce that.
-    pub fn run_deadline(&self, job: &Job) -> Option<Timestamp> {
-        match self {
-            Self::Gang | Self::LocalSgd(_) => {
-                Some(job.open_attempt()?.launched? + job.spec.max_run?)
-            }
-            Self::External => None,
         }
     }
 

@@ -1,0 +1,189 @@
+//! The supervisor, which is the parent of a job's process and writes its logs and its exit code.
+//!
+//! It is a process of its own, so a job loses nothing when the agent dies. Once a job has left
+//! nothing behind, its supervisor takes the next one, because starting a supervisor would double the
+//! cost of a short job.
+
+use std::{
+    io::{self, Read, Write},
+    os::{
+        fd::AsFd,
+        unix::{ffi::OsStrExt, net::UnixStream, process::CommandExt},
+    },
+    process::Stdio,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, test_kill_process_group};
+use schedhost_protocol::{
+    Mask, RawPath, decode, encode,
+    process::{Member, TimeLimit, marker},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{
+    descendants::{self, SUPERVISOR_NAME},
+    record::{Recorder, STOPPED_CODE},
+    running::{ChildSignals, Running},
+    table,
+    time_limit::Enforcement,
+};
+use crate::{
+    environment::invocation::Invocation,
+    failure::{Context, Result},
+    files::basic,
+};
+
+/// The agent is told of a growing log at most this often.
+const WAKE_INTERVAL: Duration = Duration::from_millis(10);
+/// Without a subreaper, only polling shows that a process group is gone.
+const GROUP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the agent asks of a supervisor. The answer is a `Result`, and then [`FREE`].
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub member: Member,
+    pub folder: RawPath,
+    pub wake_fifo: RawPath,
+    pub invocation: Invocation,
+    /// What the process reads on stdin.
+    pub input: Option<Vec<u8>>,
+    pub secrets: Vec<String>,
+    pub time_limit: Option<TimeLimit>,
+}
+
+/// The byte with which a supervisor says that it can take another process.
+pub const FREE: u8 = b'.';
+
+pub fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let message = encode(message);
+    socket.write_all(&[&(message.len() as u32).to_le_bytes(), &message[..]].concat())
+}
+
+pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
+    let mut length = [0; 4];
+    socket.read_exact(&mut length)?;
+    let mut message = vec![0; u32::from_le_bytes(length) as usize];
+    socket.read_exact(&mut message)?;
+    decode(&message).map_err(io::Error::other)
+}
+
+/// Supervises what the agent sends on stdin, until the agent is gone.
+pub fn serve() -> Result {
+    rustix::process::setsid().ok();
+    table::set_own_name(SUPERVISOR_NAME);
+    #[cfg(target_os = "linux")]
+    let is_subreaper = rustix::process::set_child_subreaper(Some(Pid::INIT)).is_ok();
+    #[cfg(not(target_os = "linux"))]
+    let is_subreaper = false;
+    let signals = ChildSignals::catch()?;
+    let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().cannot("use", "stdin")?);
+    while let Ok(launch) = receive::<Launch>(&agent) {
+        descendants::set_own_mark(Some(launch.member.mark));
+        let (started, reply) = match start(&launch, &signals) {
+            Ok(started) => (started, Ok(())),
+            Err(failure) => (None, Err(failure)),
+        };
+        // The process runs on whether or not the agent is still there.
+        send(&agent, &reply).ok();
+        if let Some((recorder, running)) = started {
+            supervise(&launch, recorder, running, is_subreaper);
+        }
+        descendants::set_own_mark(None);
+        (&agent).write_all(&[FREE]).ok();
+        basic::wake(&launch.wake_fifo, launch.folder.as_os_str().as_bytes());
+    }
+    Ok(())
+}
+
+/// Claims the folder and starts the process. Returns `None` if there is nothing to supervise.
+fn start<'a>(
+    launch: &Launch,
+    signals: &'a ChildSignals,
+) -> Result<Option<(Recorder, Running<'a>)>> {
+    let Launch { member, folder, invocation, input, secrets, .. } = launch;
+    let Some(mut recorder) = Recorder::claim(folder, member.mark)? else { return Ok(None) };
+    let end_at_once = |recorder: &mut Recorder, code| {
+        recorder.record_exit(code);
+        recorder.record_end_of_logs();
+        recorder.record_end_of_descendants();
+    };
+    // Now that this process is marked, a stop either finds it or is seen here.
+    if member.folder.join(marker::STOPPED).exists() || !member.folder.is_dir() {
+        end_at_once(&mut recorder, STOPPED_CODE);
+        return Ok(None);
+    }
+    let started = input.as_deref().map(feed).transpose().and_then(|stdin| {
+        Running::start(invocation, folder, Mask::of(secrets), signals, |command| {
+            let stdin = stdin.as_ref().and_then(|pipe| pipe.try_clone().ok());
+            // In a group of its own, a job can run `kill 0` without ending its supervisor.
+            command.process_group(0).stdin(stdin.map_or_else(Stdio::null, Stdio::from));
+        })
+    });
+    let running = started.inspect_err(|_| end_at_once(&mut recorder, 1))?;
+    if let Some(pid) = running.pid() {
+        recorder.record_start(pid);
+    }
+    Ok(Some((recorder, running)))
+}
+
+fn feed(input: &[u8]) -> Result<io::PipeReader> {
+    let (reader, mut writer) = io::pipe().cannot("create", "a pipe")?;
+    let input = input.to_vec();
+    thread::Builder::new().spawn(move || writer.write_all(&input)).cannot("start", "a thread")?;
+    Ok(reader)
+}
+
+/// Returns once the process, its descendants and its logs have all ended.
+fn supervise(launch: &Launch, mut recorder: Recorder, mut running: Running, is_subreaper: bool) {
+    let mut limit_at =
+        launch.time_limit.as_ref().and_then(|it| Instant::now().checked_add(it.after));
+    let mut has_recorded_exit = false;
+    let mut has_recorded_end_of_logs = false;
+    let mut has_news = false;
+    let mut next_wake = Instant::now();
+    loop {
+        let polls_group = !is_subreaper && running.code().is_some();
+        let deadlines = [
+            limit_at,
+            has_news.then_some(next_wake),
+            polls_group.then(|| Instant::now() + GROUP_CHECK_INTERVAL),
+        ];
+        has_news |= running.advance(deadlines.into_iter().flatten().min());
+        let now = Instant::now();
+
+        if let Some(code) = running.code().filter(|_| !has_recorded_exit) {
+            recorder.record_exit(code);
+            has_recorded_exit = true;
+            limit_at = None;
+            has_news = true;
+        }
+        if has_recorded_exit && !running.has_open_logs() && !has_recorded_end_of_logs {
+            recorder.record_end_of_logs();
+            has_recorded_end_of_logs = true;
+            has_news = true;
+        }
+        let has_group = || {
+            running
+                .pid()
+                .and_then(Pid::from_raw)
+                .is_some_and(|id| test_kill_process_group(id).is_ok())
+        };
+        if has_recorded_end_of_logs && !running.has_children() && (is_subreaper || !has_group()) {
+            return recorder.record_end_of_descendants();
+        }
+        if let Some(limit) =
+            launch.time_limit.as_ref().filter(|_| limit_at.is_some_and(|at| at <= now))
+        {
+            // If no process can be started now, the next second may allow it.
+            let started = Enforcement::now(limit, &launch.folder, &launch.wake_fifo).start();
+            limit_at = started.is_err().then(|| now + Duration::from_secs(1));
+        }
+        if has_news && now >= next_wake {
+            basic::wake(&launch.wake_fifo, launch.folder.as_os_str().as_bytes());
+            has_news = false;
+            next_wake = now + WAKE_INTERVAL;
+        }
+    }
+}
