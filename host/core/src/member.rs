@@ -42,7 +42,7 @@ pub struct Member {
 
 impl Member {
     /// Creates a member that has just been placed.
-    pub(crate) fn new(id: MemberId, attempt: usize, placement: Placement) -> Self {
+    pub fn new(id: MemberId, attempt: usize, placement: Placement) -> Self {
         Self {
             id,
             attempt,

@@ -10,8 +10,8 @@ use schedhost_store::Store;
 use tokio::sync::watch;
 
 use super::{
-    actions::ActionDispatcher, commits::Commits, controller::Controller, hints::HintFinder,
-    housekeeping::Housekeeping,
+    actions::ActionDispatcher, commits::Commits, controller::Controller, group_commit::GroupCommit,
+    hints::HintFinder, housekeeping::Housekeeping,
 };
 use crate::{StateFolder, reports::Report};
 
@@ -30,6 +30,13 @@ pub(super) enum ReplyTime {
     /// The answer also waits for the policies to react, so that the caller finds its jobs placed or
     /// explained. It does not wait for a policy that is overdue.
     AfterPolicies,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Commit {
+    Now,
+    /// The records may wait for the next commit, if no action depends on them.
+    WhenNeeded,
 }
 
 pub(super) enum Message {
@@ -61,6 +68,7 @@ pub(super) struct Pending {
     /// The failed jobs whose hints are all among `events`.
     hinted: Vec<JobId>,
     replies_after_policies: Vec<Reply>,
+    records: GroupCommit,
 }
 
 impl EventLoop {
@@ -77,10 +85,13 @@ impl EventLoop {
     }
 
     fn serve(&mut self) -> Result<()> {
-        self.step()?;
+        self.step(Commit::Now)?;
         loop {
-            let wait = self.controller.time_until_next_wake().unwrap_or(MAX_IDLE_WAIT);
-            let first = self.inbox.recv_timeout(wait.min(MAX_IDLE_WAIT));
+            let waits =
+                [self.controller.time_until_next_wake(), self.pending.records.time_until_due()];
+            let first = self
+                .inbox
+                .recv_timeout(waits.into_iter().flatten().fold(MAX_IDLE_WAIT, Duration::min));
             let messages: Vec<_> =
                 first.into_iter().chain(self.inbox.try_iter().take(MAX_BATCH)).collect();
             self.controller.tick();
@@ -95,7 +106,10 @@ impl EventLoop {
                 }
             }
             // Requests read the store, so the effects of the reports are committed before them.
-            self.step()?;
+            let is_awaited = must_quit
+                || !requests.is_empty()
+                || !self.pending.replies_after_policies.is_empty();
+            self.step(if is_awaited { Commit::Now } else { Commit::WhenNeeded })?;
             self.handle_requests(requests)?;
             if must_quit {
                 return Ok(self.store.flush()?);
@@ -123,7 +137,7 @@ impl EventLoop {
         for (request, reply_time) in requests {
             replies.push((request(&mut self.controller), reply_time));
         }
-        self.step()?;
+        self.step(Commit::Now)?;
         for (reply, reply_time) in replies {
             match reply_time {
                 ReplyTime::AfterPolicies if self.controller.is_awaiting_policies() => {
@@ -135,11 +149,19 @@ impl EventLoop {
         Ok(())
     }
 
-    fn step(&mut self) -> Result<()> {
+    fn step(&mut self, commit: Commit) -> Result<()> {
         let state = &self.state;
         ensure!(!state.is_gone(), "its state folder {} was removed", state.path().display());
         let mut effects = self.controller.decide();
-        self.commit(&mut effects)?;
+        effects.events.splice(..0, self.pending.events.drain(..));
+        let may_wait = commit == Commit::WhenNeeded && self.pending.hinted.is_empty();
+        if may_wait && self.pending.records.can_take(&effects) {
+            self.pending.records.add(&mut effects);
+            self.dispatcher.dispatch(effects.jobs, effects.actions, &mut self.controller);
+            return Ok(());
+        }
+        self.pending.records.move_into(&mut effects);
+        self.commit(&effects)?;
         if !effects.rentals.is_empty() {
             self.housekeeping.back_up_files(self.controller.plugin_blobs());
         }
@@ -156,8 +178,7 @@ impl EventLoop {
         Ok(())
     }
 
-    fn commit(&mut self, effects: &mut Effects) -> Result<()> {
-        effects.events.splice(..0, self.pending.events.drain(..));
+    fn commit(&mut self, effects: &Effects) -> Result<()> {
         // A watcher must know that hints are coming before it can read the failure from the store.
         let failures = self.hints.new_failures(&effects.jobs);
         for job in &failures {

@@ -13,6 +13,7 @@ mod error;
 mod event_loop;
 mod garbage;
 mod gather;
+mod group_commit;
 mod handle;
 mod hints;
 mod housekeeping;
