@@ -1,7 +1,7 @@
 //! Routes each input to the part that handles it.
 
 use super::{
-    attempts::{Driver, reports},
+    attempts::{Driver, reports, run_limit},
     execution::{Execution, external::ExternalJobs, local_sgd::LocalSgdRun},
     job_handle::{JobHandle, Next},
     machines,
@@ -68,7 +68,7 @@ pub(super) fn route(
                 execution.process_exited(job, rentals, member, process, exit)
             });
         }
-        Input::TimedOut(id, at) => driver.timed_out(id, at),
+        Input::TimedOut(id, at) => driver.update(id.job, |job| run_limit::reached(job, id, at)),
         Input::Released(id, download) => {
             external_jobs.forget(id);
             driver.released(id, download);

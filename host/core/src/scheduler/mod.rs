@@ -112,6 +112,9 @@ impl Scheduler {
             let mut driver = self.parts.driver();
             match timer {
                 Timer::WaitLimit(id) => self.enforce_wait_limit(id),
+                Timer::RunLimit(id) => {
+                    driver.update(id, attempts::run_limit::enforce_if_unreachable)
+                }
                 Timer::Quorum(id) => driver.advance(id),
                 Timer::ConnectGrace(id) => driver.queue.review(driver.context, id),
                 Timer::LostAfter(machine) => driver.enforce_lost_after(&machine),

@@ -17,6 +17,7 @@ pub(super) struct Outbox {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
     WaitLimit(JobId),
+    RunLimit(JobId),
     ConnectGrace(JobId),
     Quorum(JobId),
     LostAfter(String),

@@ -88,6 +88,20 @@ fn max_run_is_measured_by_the_machine_whatever_the_hosts_clock_does() {
 }
 
 #[test]
+fn max_run_ends_a_job_whose_machine_stays_unreachable() {
+    for limit in [1, 2 * LOST_AFTER] {
+        let mut world = running(JobSpec { max_run: Some(Duration::from_secs(limit)), ..gang(1) });
+        world.set_link("a", false);
+        world.advance_time(limit.max(LOST_AFTER) - 1);
+        world.run();
+        assert_eq!(world.states(), [Running]);
+        world.advance_time(1);
+        world.run();
+        world.assert_ended(1, Failed, "max_run");
+    }
+}
+
+#[test]
 fn a_short_outage_costs_nothing() {
     let mut world = running(gang(2));
     for _ in 0..2 {

@@ -5,6 +5,7 @@ mod fallback;
 mod launching;
 pub(super) mod reports;
 mod revocation;
+pub(super) mod run_limit;
 mod unreachable;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{
     Action, Ending, EventKind, Job, JobId, Level, Member, MemberId, Placement, Plan, Reason,
-    Signal, Stage, State, Timestamp, ending::EndCause,
+    Signal, Stage, State, ending::EndCause,
 };
 
 /// The state of the open attempts that need not be stored.
@@ -110,6 +111,7 @@ impl Driver<'_> {
     pub fn reissue_actions(&mut self, id: JobId) {
         self.update(id, |job| {
             launching::reissue_actions(job);
+            run_limit::set_timer(job);
             Next::Advance
         });
     }
@@ -155,28 +157,16 @@ impl Driver<'_> {
         };
         self.update(id, |job| {
             launching::start_members(job, members, &plan);
+            run_limit::set_timer(job);
             Next::Wait
         });
         self.launch_prepared(id);
     }
 
-    /// Fails the attempt of a member that its machine stops for `max_run`. No timer does this,
-    /// because the host's clock may be set, and the host may be away.
-    pub fn timed_out(&mut self, id: MemberId, at: Timestamp) {
-        self.update(id.job, |job| {
-            let is_current = job.member(id).is_some_and(|member| member.is_present());
-            let launched = job.open_attempt().and_then(|attempt| attempt.launched);
-            let Some((launched, limit)) = launched.zip(job.spec.max_run).filter(|_| is_current)
-            else {
-                return Next::Wait;
-            };
-            job.end(Ending::failure(at.min(launched + limit), Reason::RunLimit { limit }))
-        });
-    }
-
     /// Gives up the members on a machine that has been unreachable for its `lost_after`.
     pub fn enforce_lost_after(&mut self, machine: &str) {
         for id in self.context.members_on(machine).map(|member| member.id).collect_vec() {
+            self.update(id.job, run_limit::enforce_if_unreachable);
             let Some(reason) = self.reason_to_give_up(id) else { continue };
             if self.context.jobs.member(id).is_some_and(|it| it.stage == Stage::Stopping) {
                 self.give_up_stopping_members(id.job);
