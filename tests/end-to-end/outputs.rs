@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use schedhost_test_support::{suite, wait};
+use schedhost_test_support::wait;
 
 use serde_json::Value;
 
@@ -77,12 +77,9 @@ fn an_absolute_link_within_the_outputs_leads_to_its_file_on_the_host() {
 #[test]
 fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine() {
     let world = World::new();
-    let bin = world.out("bin");
-    let tar = suite::program("tar").unwrap();
-    let report_error = "[ $1 != -chf ] || { echo 'tar: b: Permission denied' >&2; exit 2; }";
-    world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{report_error}"));
-    let world = world.with_programs(&bin);
-    let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
+    // Not even root can read this file.
+    let line = "touch a; ln -s /proc/sys/vm/compact_memory b";
+    let run = world.sh(&["--output", "a", "--output", "b", "--retries", "3", "--json"], line);
     let job = run.exits(1).says(&["downloading outputs from", "Permission denied"]).job();
     assert!(output(&job, "a").exists() && job["attempts"] == 1);
     assert!(Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());

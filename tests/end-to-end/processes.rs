@@ -197,7 +197,7 @@ fn a_job_has_the_locale_of_its_submitter() {
 
 /// The count matters because starting programs is most of what a short job costs.
 #[test]
-fn one_more_job_starts_few_programs() {
+fn a_job_starts_no_program_but_its_own() {
     const JOBS: usize = 20;
     let world = World::new();
     let bin = world.out("bin");
@@ -218,10 +218,5 @@ fn one_more_job_starts_few_programs() {
     world.write(world.out("ran"), "");
     world.ok(&["run"]);
 
-    let count = |name| world.read("ran").lines().filter(|line| *line == name).count();
-    // Each job lists its files twice, to find those that it wrote. Each new shell also tries
-    // `stat`.
-    assert_eq!(["cp", "head", "mkdir", "tail", "touch"].map(count), [JOBS, 0, 0, 0, 0]);
-    assert!(count("stat") < 2 * JOBS + 10 && count("grep") <= JOBS && count("cat") <= 2 * JOBS + 1);
-    assert!(count("mv") <= JOBS + 1, "only ended folders are moved");
+    assert_eq!(world.read("ran"), "");
 }

@@ -222,7 +222,7 @@ fn a_full_disk_is_named_and_jobs_can_still_be_killed() {
     world.await_file("full");
 
     fs::write(world.project().join("more"), noise(1 << 20)).unwrap();
-    world.sh(&[], "true").exits(1).says(&["on lab", "disk full", "/disk"]);
+    world.sh(&[], "true").exits(1).says(&["on lab", "disk is full", "/disk"]);
     assert_eq!(world.run(&["kill", "1", "--json"]).exits(0).job()["state"], "cancelled");
     world.open_gate();
     world.run(&["wait", "2"]).exits(28);
@@ -248,26 +248,6 @@ fn a_copy_of_a_project_and_its_state_runs_jobs_of_its_own() {
 }
 
 #[test]
-fn a_sync_that_outlives_its_host_is_waited_for() {
-    let world = World::new();
-    let bin = world.out("bin");
-    let tar = suite::program("tar").unwrap();
-    let slow = format!("case $* in *changes.tar) echo >>@OUT@/tars; {GATE};; esac");
-    world.write(bin.join("tar"), &format!("#!/bin/sh\n{slow}\nexec {tar:?} \"$@\""));
-    world.write("file", "whole");
-    let world = world.with_programs(&bin);
-    let run = world.start(&["run", "--", "cat", "file"]);
-    world.await_file("tars");
-    run.kill();
-
-    let _serve = world.serve();
-    world.ok(&["machines"]);
-    world.open_gate();
-    world.ok(&["wait"]);
-    assert_eq!((world.ok(&["logs"]), world.read("tars")), ("whole".into(), "\n".into()));
-}
-
-#[test]
 fn a_home_folder_is_sent_without_its_dotfiles() {
     let world = World::new();
     for file in [".ssh/id_ed25519", "train.py"] {
@@ -277,21 +257,6 @@ fn a_home_folder_is_sent_without_its_dotfiles() {
         world.ok(&["-C", world.home().to_str().unwrap(), "run", "--", "ls", "-A"]),
         "train.py\n"
     );
-}
-
-#[test]
-fn a_machine_that_refuses_to_copy_modes_still_runs_scripts() {
-    require_ssh!();
-    let world = World::new();
-    let bin = world.out("bin");
-    let cp = suite::program("cp").unwrap();
-    let refuse = "case $1 in -*p*) touch @OUT@/refused; exit 1;; esac";
-    world.write(bin.join("cp"), &format!("#!/bin/sh\n{cp:?} \"$@\" || exit\n{refuse}"));
-    let world = world.with_programs(&bin);
-    let _server = world.add_machine("lab", "");
-    world.write("run.sh", "#!/bin/sh\necho ran");
-    assert_eq!(world.ok(&["run", "--", "./run.sh"]), "ran\n");
-    assert!(world.out("refused").exists());
 }
 
 #[test]

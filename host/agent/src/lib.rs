@@ -36,6 +36,8 @@ fn run() -> Result<i32, Failure> {
     let mode = arguments.next().and_then(|name| Mode::named(name.to_str()?));
     let mode = mode.ok_or_else(|| Failure::new("only the scheduler runs this program"))?;
     let arguments: Vec<_> = arguments.collect();
+    // The path is looked up now, before the binary can be replaced or the folder is changed.
+    mode::own_path();
     match mode {
         Mode::Check => println!("{GREETING}"),
         Mode::Serve => server::serve()?,

@@ -83,7 +83,6 @@ impl Agent {
             Probe(it) => call.answer(it, |it| self.probe(&it)),
             CheckGpus(it) => call.answer(it, |_| gpu_watcher.check_now()),
             ListBoundPorts(it) => call.answer(it, |_| Ok(probe::bound_ports())),
-            MeasureDisk(it) => call.answer(it, |it| Ok(probe::disk_bytes(&it.0))),
             RenewLease(it) => call.answer(it, lease::renew),
             ConfirmRenewal(it) => call.answer(it, lease::confirm),
             FillTrash(it) => call.answer(it, trash::fill),

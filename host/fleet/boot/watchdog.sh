@@ -14,7 +14,7 @@ wd_works() {
         [ ! -e "${wd_file%/*/*}/waits" ] || continue
         read -r wd_pid wd_start wd_born _ <"$wd_file" || continue
         read -r wd_stat <"/proc/$wd_pid/stat" || continue
-        read -r wd_code _ <"${wd_file%/*}/status" || wd_code=-
+        read -r wd_code _ wd_group <"${wd_file%/*}/status" || wd_code=-
         # shellcheck disable=SC2086
         set -- ${wd_stat##*) }
         [ "$1" != Z ] && [ "${20} $wd_boot -" = "$wd_start $wd_born $wd_code" ] && return
@@ -46,7 +46,7 @@ while :; do
         wd_idle=0
     elif [ -d "$1" ]; then
         # A job may answer the shutdown with the exit code 0, which must not pass for a success.
-        while wd_works && kill -9 "-$wd_pid"; do :; done
+        while wd_works && kill -9 "-$wd_pid"; do [ "${wd_group:-0}" -le 1 ] || kill -9 "-$wd_group"; done
         wd_idle=$wd_unattended wd_stops=$((wd_stops + 1))
     elif (destroy_machine); then
         # A machine that cannot be destroyed stops, below.

@@ -115,10 +115,9 @@ impl Exchange {
             folder: self.folder.clone(),
             journal: self.journal(),
             entries: vec![UploadEntry::new(DRAFT, Contents::of(&source)?)],
-            before: [remove_draft]
-                .into_iter()
-                .chain(reuses_blocks.then(|| self.rename(name, DRAFT)))
-                .collect(),
+            before: vec![remove_draft],
+            before_first_try: Vec::from_iter(reuses_blocks.then(|| self.rename(name, DRAFT)))
+                .into(),
             after: [self.rename(DRAFT, name)].into_iter().chain(after).collect(),
             overwrites: true,
             on_progress: None,

@@ -4,7 +4,10 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use schedhost_core::{Contact, Timestamp};
-use schedhost_protocol::machine::{ConfirmRenewal, MeasureDisk, RenewLease};
+use schedhost_protocol::{
+    machine::{ConfirmRenewal, RenewLease},
+    process::ReadStatuses,
+};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Notify, watch},
@@ -115,7 +118,7 @@ impl Renewer<'_> {
         let stopped_at = renewal.stopped_ago.map(|age| now().before(age));
         // This request does next to nothing, so its time is the link's.
         let asked = Instant::now();
-        self.session.call(MeasureDisk("/".into())).await?;
+        self.session.call(ReadStatuses(Vec::new())).await?;
         (self.on_contact)(Contact {
             at,
             latency: asked.elapsed(),

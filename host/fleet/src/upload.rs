@@ -3,7 +3,10 @@
 mod batches;
 mod entry;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    time::Instant,
+};
 
 use batches::BatchReader;
 pub(crate) use entry::{Contents, FileOrigin, UploadEntry};
@@ -27,6 +30,8 @@ pub(crate) struct Upload<'a> {
     pub entries: Vec<UploadEntry>,
     /// These are carried out first, unless the upload goes on from an earlier one.
     pub before: Vec<FileOperation>,
+    /// These follow `before`, but not if the upload is repeated, since it may have been completed.
+    pub before_first_try: Mutex<Vec<FileOperation>>,
     pub after: Vec<FileOperation>,
     /// Whether existing files are written over, and not replaced.
     pub overwrites: bool,
@@ -48,6 +53,10 @@ impl Upload<'_> {
         self.try_once(session, &entries).await
     }
 
+    fn take_first_try_operations(&self) -> Vec<FileOperation> {
+        std::mem::take(&mut self.before_first_try.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     async fn try_once(
         &self,
         session: &Session,
@@ -64,7 +73,7 @@ impl Upload<'_> {
             folder: (&self.folder).into(),
             journal,
             start,
-            before: self.before.clone(),
+            before: [self.before.clone(), self.take_first_try_operations()].concat(),
             after: self.after.clone(),
             overwrites: self.overwrites,
         };

@@ -54,10 +54,6 @@ pub struct GpuProcess {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ListBoundPorts;
 
-/// Returns the size of the disk that holds this path, if the file system reports one.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct MeasureDisk(pub RawPath);
-
 /// Tells a rental's watchdog that the host is there, and when the lease ends.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RenewLease {

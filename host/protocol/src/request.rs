@@ -53,7 +53,6 @@ requests! {
     Probe -> MachineFacts, QUICK, 1 MiB;
     CheckGpus -> (), QUICK, 1 MiB;
     ListBoundPorts -> Vec<u16>, QUICK, 1 MiB;
-    MeasureDisk -> Option<u64>, QUICK, 1 MiB;
     RenewLease -> Renewal, QUICK, 1 MiB;
     ConfirmRenewal -> (), QUICK, 1 MiB;
     FillTrash -> (), QUICK, 1 MiB;

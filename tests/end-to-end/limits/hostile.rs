@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use schedhost_test_support::{sshd::Sshd, suite};
+use schedhost_test_support::sshd::Sshd;
 
 use crate::world::{World, assert_contains, files, output, require_ssh};
 
@@ -83,31 +83,23 @@ fn outputs_and_checkpoints_past_the_limit_are_refused_before_the_download() {
 }
 
 #[test]
-fn an_archive_that_lies_reaches_nothing_outside() {
+fn links_and_special_files_among_the_results_reach_nothing_outside() {
     require_ssh!();
-    let tar = suite::program("tar").unwrap();
-    // This `tar` ignores the files that it was asked for, and packs entries that lead outside.
-    let lying_tar = format!(
-        r#"[ "$1" = -cf ] || [ "$1" = -chf ] || exec {tar:?} "$@"
-        mkdir -p lie; cd lie; echo evil | tee up absolute through fine "$(printf '{}')" >/dev/null
-        ln -sfn @OUT@ door; mkfifo pipe
-        exec {tar:?} -cPf - --transform 's|^up$|../../../../../out/victim|;s|^absolute$|@OUT@/victim|' \
-            --transform 's|^through$|door/victim|' door *"#,
+    let (world, _server) = hostile_machine(&[]);
+    world.write(world.out("victim"), "intact");
+    let script = format!(
+        r#"mkdir out ckpt; cd out; echo 1 | tee fine ../ckpt/a "$(printf '{}')" >/dev/null
+        ln -s @OUT@ door; ln -s ../../../../../../out/victim up; mkfifo pipe"#,
         HOSTILE_TEXT.replace('/', "")
     );
-    let (world, _server) = hostile_machine(&[("tar", &lying_tar)]);
-    world.write(world.out("victim"), "intact");
-    add_job(
-        &world,
-        "outputs = 'out'\ncheckpoint = 'ckpt'",
-        "mkdir out ckpt; echo 1 | tee out/a >ckpt/a",
-    );
-    let run = world.run(&["run", "--json"]).exits(0);
-    let job = run.says(&["its name leads outside", "may lead outside", "cannot be copied"]).job();
+    add_job(&world, "outputs = 'out'\ncheckpoint = 'ckpt'", &script);
+    let job = world.run(&["run", "--json"]).exits(0).says(&["may lead outside"]).job();
 
     assert_eq!(world.read("victim"), "intact");
-    assert!(output(&job, "fine").exists() && !output(&job, "door").is_symlink());
-    assert!(!world.project().join(".schedhost/jobs/1/checkpoints/0").exists());
+    assert!(output(&job, "out/fine").exists());
+    for name in ["out/door", "out/up", "out/pipe"] {
+        assert!(output(&job, name).symlink_metadata().is_err(), "{name}");
+    }
     assert_all_inert(&world);
 }
 
@@ -118,8 +110,7 @@ fn a_machine_that_describes_itself_wildly_stays_a_short_and_inert_table() {
         r#"case $1 in --query-gpu*) seq 0 99999 | while read -r n; do
             printf '%s, GPU-%s, 18446744073709551615, {HOSTILE_TEXT}\n' "$n" "$n"; done; esac"#
     );
-    let ip = format!("printf '2: {HOSTILE_TEXT} inet {HOSTILE_TEXT}.1/8\\n'");
-    let (world, _server) = hostile_machine(&[("nvidia-smi", &gpus), ("ip", &ip), ("id", &ip)]);
+    let (world, _server) = hostile_machine(&[("nvidia-smi", &gpus)]);
     let script = format!("printf 'Error: {HOSTILE_TEXT}\\n' >&2; exit 1");
     add_job(&world, "gpus = 1", &script);
     world.run(&["run"]).exits(1);

@@ -1,6 +1,6 @@
 //! Tests that a revoked machine is distinguished from a failed program, in every phase of a job.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use schedhost_test_support::wait;
 use serde_json::json;
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Rig, TOTAL};
 use crate::{
     averaging::workers,
-    world::{GATE, each, output},
+    world::{GATE, each, files, output},
 };
 
 on_both_clouds!(
@@ -58,14 +58,14 @@ fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
 
 #[test]
 fn a_machine_is_revoked_while_its_outputs_are_downloaded() {
+    // The first result is so large that its download lasts until the revocation.
+    let command = "echo done >result; [ $SCHEDHOST_ATTEMPT != 1 ] || truncate -s 3G result";
     let rig =
-        rig!(Vast).with_job("command = 'echo done > result'\noutputs = ['result']\nspot = true");
-    let tar = schedhost_test_support::suite::program("tar").unwrap();
-    let hang = "case $1 in -c*) ! mkdir @OUT@/fetching || sleep 600 ;; esac 2>/dev/null";
-    rig.write(rig.out("bin/tar"), &format!("#!/bin/sh\n{hang}\nexec {tar:?} \"$@\""));
-    rig.cloud.set(json!({ "path_prefix": rig.out("bin") }));
+        rig!(Vast).with_job(&format!("command = '{command}'\noutputs = ['result']\nspot = true"));
     let run = rig.start(&["run", "--json"]);
-    rig.await_file("fetching");
+    let jobs = rig.project().join(".schedhost/jobs");
+    let is_large = |path: &PathBuf| path.metadata().is_ok_and(|file| file.len() > 1 << 20);
+    wait::until("the download has begun", || files(&jobs).iter().any(is_large));
     revoke(&rig, "running");
     let job = run.finish().exits(0).job();
     assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");

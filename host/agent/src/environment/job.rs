@@ -30,6 +30,8 @@ const ALIASES: [&str; 2] = ["python", "pip"];
 const PASSED: &str = "SCHEDHOST_ACTIVATION_";
 /// A variable with this prefix is set under the rest of its name after the activation.
 const DELAYED: &str = "SCHEDHOST_ACTIVATION_SET_";
+/// The file in which release 0.1.0 stored a member's environment.
+const SCRIPT: &str = "prelude";
 const FINISH_VARIABLE: &str = "SCHEDHOST_ACTIVATION_FINISH";
 
 /// What is left to do once the environment has been activated and the variables have been set.
@@ -157,17 +159,27 @@ fn activate(activation: &Activation, environment: &mut Environment) -> bool {
     is_conda && !pattern::expand(folder.as_ref(), "etc/conda/activate.d/*.sh").is_empty()
 }
 
+/// Fails if a member's environment is lost. A job must not run without its folder and its devices.
+pub fn require_description(member_folder: &Path) -> Result {
+    let is_described = fs::metadata(description_path(member_folder)).is_ok_and(|it| it.len() > 0);
+    if is_described || member_folder.join(SCRIPT).is_file() {
+        return Ok(());
+    }
+    Err(Failure::new("its environment was lost on the machine, as after a power cut; run it again"))
+}
+
 /// Enters a member that release 0.1.0 prepared, whose environment is stored as shell text.
 fn enter_by_script(invocation: &mut Invocation, member_folder: &Path) {
-    let scripts = ["outside/ask", "enter"].map(|name| member_folder.join(name));
-    if let Some(script) = scripts.into_iter().find(|script| script.is_file()) {
-        invocation.argv.splice(..0, ["sh".into(), script.into()]);
-    } else if member_folder.join("prelude").is_file() {
-        let shell = ["sh", "-c", r#". "$0"; exec "$@""#].map(OsString::from);
-        invocation
-            .argv
-            .splice(..0, shell.into_iter().chain([member_folder.join("prelude").into()]));
+    let [script, enter] = [SCRIPT, "enter"].map(|name| member_folder.join(name));
+    if !script.is_file() {
+        return;
     }
+    let prefix: Vec<OsString> = if enter.is_file() {
+        vec!["sh".into(), enter.into()]
+    } else {
+        vec!["sh".into(), "-c".into(), r#". "$0"; exec "$@""#.into(), script.into()]
+    };
+    invocation.argv.splice(..0, prefix);
 }
 
 impl Finish {

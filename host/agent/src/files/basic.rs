@@ -40,6 +40,14 @@ pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)
 }
 
+/// Returns options that refuse a link. A container may have put one in its member's folder, to make
+/// the agent write outside.
+pub fn without_links() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.custom_flags(OFlags::NOFOLLOW.bits() as i32);
+    options
+}
+
 /// Returns a small file's text, which is empty if the file cannot be read.
 pub fn read_text(path: &Path) -> String {
     const MAX_BYTES: u64 = 16 << 20;
@@ -56,7 +64,10 @@ pub fn create_folder(folder: &Path) -> Result {
 
 /// Writes a file that nobody reads yet.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result {
-    fs::write(path, contents).cannot("write", path).inspect_err(|_| _ = fs::remove_file(path))
+    let file = without_links().write(true).create(true).truncate(true).open(path);
+    file.and_then(|mut file| file.write_all(contents.as_ref()))
+        .cannot("write", path)
+        .inspect_err(|_| _ = fs::remove_file(path))
 }
 
 /// Replaces a file, whole or not at all.
@@ -80,7 +91,7 @@ pub fn overwrite(path: &Path, text: &str) -> Result {
 }
 
 pub fn append(path: &Path, text: &str) -> Result {
-    let file = File::options().append(true).create(true).open(path);
+    let file = without_links().append(true).create(true).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes())).cannot("write", path)
 }
 

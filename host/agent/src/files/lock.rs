@@ -27,7 +27,9 @@ impl Drop for Lock {
 }
 
 fn open(path: &Path) -> Result<File> {
-    let open = || File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let open = || {
+        super::basic::without_links().read(true).write(true).create(true).truncate(false).open(path)
+    };
     match (open(), path.parent()) {
         (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
             std::fs::create_dir_all(folder).and_then(|()| open())

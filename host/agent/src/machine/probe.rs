@@ -58,11 +58,6 @@ pub fn bound_ports() -> Vec<u16> {
     ports
 }
 
-pub fn disk_bytes(path: &Path) -> Option<u64> {
-    let disk = rustix::fs::statvfs(path).ok()?;
-    disk.f_blocks.checked_mul(disk.f_frsize).filter(|&bytes| bytes > 0)
-}
-
 /// Returns the workdir. It may be shared, and whoever comes second gets a folder within it.
 fn choose_workdir(configured: &str, owner_id: &str) -> Result<PathBuf> {
     let workdir = path::absolute(base::expand_home(configured)).cannot("find", configured)?;

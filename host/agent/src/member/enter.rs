@@ -36,7 +36,7 @@ pub fn enter(arguments: &[OsString]) -> Result<i32> {
     let script = path::absolute(script).cannot("find", script)?;
     let folder = script.parent().ok_or_else(usage)?;
     let mark = mark.to_str().and_then(|mark| mark.parse().ok()).ok_or_else(usage)?;
-    let mut invocation = resolve(folder, argv, Environment::of_this_process());
+    let mut invocation = resolve(folder, argv, Environment::of_this_process())?;
     invocation.environment.set(descendants::MARK_VARIABLE, format!("{mark}"));
     descendants::set_own_mark(Some(mark));
     descendants::require_search(&Member { folder: folder.into(), mark });
@@ -48,7 +48,8 @@ pub fn enter(arguments: &[OsString]) -> Result<i32> {
 }
 
 /// Puts a command in the environment of the member with this folder.
-pub fn resolve(folder: &Path, argv: &[OsString], environment: Environment) -> Invocation {
+pub fn resolve(folder: &Path, argv: &[OsString], environment: Environment) -> Result<Invocation> {
+    job::require_description(folder)?;
     let place = Place::Member(folder.to_string_lossy().into());
-    job::resolve_argv(argv.to_vec(), &Command::default().at(place), environment)
+    Ok(job::resolve_argv(argv.to_vec(), &Command::default().at(place), environment))
 }

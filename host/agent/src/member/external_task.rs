@@ -62,7 +62,7 @@ pub fn run(arguments: &[OsString]) -> Result<i32> {
     signal_hook::flag::register(signal_hook::consts::SIGTERM, is_cut_short.clone())
         .cannot("handle", "signals")?;
 
-    let invocation = enter::resolve(member, argv, environment);
+    let invocation = enter::resolve(member, argv, environment)?;
     let mut running = Running::start(&invocation, &folder, Mask::of(&secrets), &signals, |_| {})?;
     let code = loop {
         running.advance(None);

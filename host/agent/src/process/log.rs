@@ -68,7 +68,7 @@ impl Log {
     fn write(&mut self, piece: &[u8]) -> io::Result<()> {
         let file = match &mut self.file {
             Some(file) => file,
-            none => none.insert(File::options().create(true).append(true).open(&self.path)?),
+            none => none.insert(basic::without_links().create(true).append(true).open(&self.path)?),
         };
         file.write_all(piece)
     }

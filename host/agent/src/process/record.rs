@@ -58,7 +58,7 @@ impl Recorder {
             .write_all(line.as_bytes())
             .cannot("write", &path)
             .inspect_err(|_| _ = fs::remove_file(&path))?;
-        let recorder = Self { claim, status: File::create(folder.join("status")).ok(), pid: 0 };
+        let recorder = Self { claim, status: File::create_new(folder.join("status")).ok(), pid: 0 };
         // This takes the file's disk block, so that a job which fills the disk still gets its code.
         recorder.write_status("- -");
         Ok(Some(recorder))

@@ -125,6 +125,9 @@ fn prepare(request: Spawn, wake_fifo: &Path) -> Result<Launch> {
         return Err(Failure::new("its folder has been removed"));
     }
     base::check_environment_file()?;
+    if let Program::Command(_) = program {
+        job::require_description(&member.folder)?;
+    }
     // The parent is made first, because it is usually missing too.
     if fs::create_dir(&folder.0).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         basic::create_folder(&folder)?;

@@ -97,6 +97,10 @@ pub fn enforce(Enforcement { limit, remaining, folder, wake_fifo }: Enforcement)
     if has(marker::STOP_ANNOUNCED) {
         wait_while(limit.host_timeout, awaits_signal);
     }
+    // The host may have finished with the member, and given its folder to the next attempt.
+    if record::read_status(&folder).mark != Some(member.mark) {
+        return Ok(());
+    }
     stop::stop(&limit.stop)
 }
 

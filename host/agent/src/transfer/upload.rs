@@ -112,7 +112,7 @@ fn write_file(
     bytes: &[u8],
     overwrites: bool,
 ) -> Result {
-    let mut options = File::options();
+    let mut options = basic::without_links();
     options.write(true).mode(if is_executable { 0o755 } else { 0o644 });
     let file = match offset {
         0 if overwrites => options.create(true).truncate(false).open(path).cannot("write", path)?,

@@ -2,13 +2,13 @@
 
 use itertools::Itertools;
 use schedhost_core::Hardware;
-use schedhost_protocol::machine::MeasureDisk;
+use schedhost_protocol::command::{BaseEnvironment, Command};
 
 use super::{
     MAX_DEVICES,
     nvidia_smi::{self, GpuReport, parse_gpu},
 };
-use crate::link::{Link, stdout_of};
+use crate::link::{Link, quick_run, stdout_of};
 
 /// Waits for a connection, and reads the hardware anew instead of using the probe's facts.
 pub(crate) async fn read(link: &Link) -> Hardware {
@@ -21,8 +21,19 @@ pub(crate) async fn read(link: &Link) -> Hardware {
         driver_fault: Some(error.to_string()),
         ..Hardware::default()
     });
-    let disk = link.call(MeasureDisk((&link.facts().await.workdir).into())).await;
-    Hardware { disk_bytes: disk.ok().flatten(), ..hardware }
+    let df = Command::new(["df", "-Pk", &link.facts().await.workdir]);
+    let disk = link.call(quick_run(BaseEnvironment::default(), df)).await;
+    Hardware {
+        disk_bytes: disk.ok().and_then(|output| parse_disk(&stdout_of(&output))),
+        ..hardware
+    }
+}
+
+/// Reads the size, the first number in the last line of `df -Pk`. Some file systems report 0.
+fn parse_disk(output: &str) -> Option<u64> {
+    let mut fields = output.lines().next_back()?.split_whitespace().skip(1);
+    let kib = fields.find_map(|field| field.parse::<u64>().ok())?;
+    kib.checked_mul(1024).filter(|&bytes| bytes > 0)
 }
 
 fn describe(report: GpuReport, summary: &str) -> Hardware {
@@ -72,10 +83,19 @@ mod tests {
     }
 
     #[test]
+    fn a_disk_of_unknown_size_is_not_taken_for_a_small_one() {
+        let heading = "Filesystem 1024-blocks Used Available Capacity Mounted on\n";
+        assert_eq!(parse_disk(&format!("{heading}my disk 2048 1 2047 1% /\n")), Some(2 << 20));
+        assert_eq!(parse_disk(&format!("{heading}none 0 0 0 - /\n")), None);
+        assert_eq!(parse_disk(heading), None);
+    }
+
+    #[test]
     fn fuzz_hardware() {
         fuzz::run(2000, &[format!("{GPU}| CUDA Version: 12.8 |\n")], |output| {
             let output = String::from_utf8_lossy(output);
             let hardware = describe(listed(&output), &output);
+            assert_ne!(parse_disk(&output), Some(0));
             assert!(hardware.cuda.is_none_or(f64::is_finite));
             !hardware.gpus.is_empty()
         });

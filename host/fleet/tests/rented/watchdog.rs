@@ -182,17 +182,23 @@ fn an_expired_machine_with_no_results_waits_for_the_host_and_is_then_destroyed()
 #[test]
 fn an_expired_machine_with_results_stops_and_leaves_its_job_no_exit_code() {
     in_each_shell(|shell, home| {
-        let _work = supervise(home, "work/o/members/1/0", "trap 'exit 0' TERM; sleep 600 & wait");
+        let _work = supervise(home, "work/o/members/1/0", "sleep 600");
+        // A job has a process group of its own, which its status names.
+        let mut job =
+            Group::start(Command::new("sh").args(["-c", "trap 'exit 0' TERM; sleep 600 & wait"]));
+        let status = format!("- - {}", job.0.id());
+        let folder = home.join(".schedhost/work/o/members/1/0");
+        fs::write(folder.join("status"), format!("{status}\n")).unwrap();
         expire(home);
         let watchdog = Watchdog::start(shell, home, None, FAST_TICKS);
         watchdog.await_ticks(200);
         assert!(watchdog.calls().split(' ').all(|call| call == "stop"), "{}", watchdog.calls());
 
-        let folder = home.join(".schedhost/work/o/members/1/0");
         let pid = fs::read_to_string(folder.join("pid")).unwrap();
         let stat = fs::read_to_string(format!("/proc/{}/stat", pid.split(' ').next().unwrap()));
         assert!(stat.unwrap().contains(") Z "), "the supervisor could still note an exit");
-        assert_eq!(fs::read_to_string(folder.join("status")).unwrap().trim(), "- - 0");
+        assert_eq!(fs::read_to_string(folder.join("status")).unwrap().trim(), status);
+        assert_eq!(job.0.try_wait().unwrap().map(|exit| exit.code()), Some(None));
     });
 }
 
