@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, env, fs, sync::LazyLock, time::Duration};
 
-use schedhost_protocol::GREETING;
+use schedhost_protocol::{GREETING, ProtocolError};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     time::timeout,
@@ -168,7 +168,7 @@ impl Shell {
         let mut stream = (&mut self.stream).take(MAX_NOISE_BYTES);
         let read = timeout(STALL_TIMEOUT, stream.read_until(b'\n', &mut line)).await;
         match read.map_err(|_| TryError::stalled(STALL_TIMEOUT))?.map_err(TryError::link)? {
-            0 => Err(TryError::link("the connection was closed")),
+            0 => Err(TryError::link(ProtocolError::Closed)),
             _ => Ok(sanitize(&line)),
         }
     }

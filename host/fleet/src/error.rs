@@ -2,7 +2,7 @@
 
 use std::{io, path::Path, time::Duration};
 
-use schedhost_protocol::Failure;
+use schedhost_protocol::{Failure, ProtocolError};
 
 /// A step that failed for a reason other than the connection.
 #[derive(Debug, thiserror::Error)]
@@ -136,6 +136,11 @@ pub(crate) enum TryError {
 }
 
 impl TryError {
+    /// Returns whether the other side closed the stream, and did not stall or misbehave.
+    pub fn is_closed(&self) -> bool {
+        matches!(self, Self::Link(why) if *why == ProtocolError::Closed.to_string())
+    }
+
     pub fn link(why: impl ToString) -> Self {
         Self::Link(why.to_string())
     }

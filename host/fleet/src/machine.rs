@@ -38,6 +38,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// The pause after a refused login. It is long because servers ban clients that keep failing.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
+/// A machine counts as down once this many of its agents in a row have ended soon after starting.
+const MAX_AGENT_RESTARTS: usize = 20;
+const AGENT_RESTART_PAUSE: Duration = Duration::from_millis(50);
 /// The shortest pause between two reports of who uses the GPUs, whatever the agent sends.
 const GPU_REPORT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -225,7 +228,7 @@ impl Machine {
                 };
             }
         };
-        let Err(error) = self.serve(transport, spec).await;
+        let Err(error) = self.keep_agent_running(Arc::new(transport), spec).await;
         let why = match error {
             TryError::Link(why) => why,
             TryError::Failed(error) => format!("cannot work in {}: {error}", spec.workdir),
@@ -233,10 +236,36 @@ impl Machine {
         Disconnection { why, question: None, is_refused: false }
     }
 
-    /// Starts the agent and works with it, until the connection fails.
+    /// Replaces each agent that dies while its connection lasts. The machine does not count as down
+    /// meanwhile, or a job that is being cancelled would lose its grace period and its outputs.
+    async fn keep_agent_running(
+        &self,
+        transport: Arc<Transport>,
+        spec: &MachineSpec,
+    ) -> Result<Infallible, TryError> {
+        let mut has_been_up = false;
+        let mut restarts = 0;
+        loop {
+            let began = Instant::now();
+            let Err(error) = self.serve(transport.clone(), spec).await;
+            has_been_up |= self.link.current().is_some();
+            restarts = if began.elapsed() > SLOWEST_RETRY { 1 } else { restarts + 1 };
+            if !has_been_up || !error.is_closed() || restarts > MAX_AGENT_RESTARTS {
+                return Err(error);
+            }
+            self.link.disconnect();
+            sleep(AGENT_RESTART_PAUSE).await;
+            if transport.is_lost() {
+                return Err(error);
+            }
+            tracing::warn!(machine = self.name, "its agent has ended, and is started again");
+        }
+    }
+
+    /// Starts the agent and works with it, until it ends or the connection fails.
     async fn serve(
         &self,
-        transport: Transport,
+        transport: Arc<Transport>,
         spec: &MachineSpec,
     ) -> Result<Infallible, TryError> {
         let agent = bootstrap::start_agent(transport.sh().await?, spec).await?;

@@ -32,7 +32,7 @@ const MIN_MEASURED_BYTES: u64 = 1 << 20;
 const MAX_QUEUED_FRAMES: usize = 100_000;
 
 pub(crate) struct Session {
-    transport: Transport,
+    transport: Arc<Transport>,
     multiplexer: Multiplexer,
     /// The reason why the session became unusable, once it has.
     broken: Arc<watch::Sender<Option<String>>>,
@@ -45,7 +45,8 @@ pub(crate) struct Outbox(mpsc::Receiver<Frame>);
 
 impl Session {
     /// Creates a session, which does nothing until [`run`](Self::run) is awaited.
-    pub fn new(transport: Transport) -> (Self, Outbox) {
+    pub fn new(transport: impl Into<Arc<Transport>>) -> (Self, Outbox) {
+        let transport = transport.into();
         let (frames, outbox) = mpsc::channel(MAX_QUEUED_FRAMES);
         let broken = Arc::new(watch::Sender::new(None));
         let on_overflow = broken.clone();

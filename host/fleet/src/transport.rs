@@ -95,6 +95,10 @@ impl Transport {
         Ok(Self::Ssh(Box::new(connection)))
     }
 
+    pub fn is_lost(&self) -> bool {
+        matches!(self, Self::Ssh(ssh) if ssh.is_lost())
+    }
+
     /// Starts a new `sh` and returns its stdin and stdout. It ends when the stream is dropped.
     pub async fn sh(&self) -> Result<Box<dyn Duplex>, TryError> {
         match self {

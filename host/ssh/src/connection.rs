@@ -119,6 +119,11 @@ impl Connection {
         }
     }
 
+    /// Returns whether every connection for commands has ended, so that the next needs a login.
+    pub fn is_lost(&self) -> bool {
+        self.commands.newest_except(&[]).is_none()
+    }
+
     /// Connects to `port` on the machine's loopback.
     pub async fn tunnel(&self, port: u16) -> Result<Stream, Error> {
         let opened = self.tunnel_link().await?.forward("localhost", port).await;

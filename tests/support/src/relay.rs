@@ -1,4 +1,4 @@
-//! A TCP relay with which a test can cut, stall or refuse connections.
+//! A TCP relay with which a test can cut, stall, slow down or refuse connections.
 
 use std::{
     collections::HashMap,
@@ -9,6 +9,7 @@ use std::{
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
+    time::Duration,
 };
 
 /// A loopback TCP relay in front of a port.
@@ -30,6 +31,7 @@ struct State {
     stalled: bool,
     refusing: bool,
     dropped: bool,
+    bytes_per_second: Option<u32>,
     /// Both ends of each connection, by order of arrival.
     open: HashMap<usize, Arc<[TcpStream; 2]>>,
 }
@@ -72,6 +74,11 @@ impl Relay {
     /// Holds all bytes, of current and new connections, until [`restore`](Self::restore).
     pub fn stall(&self) {
         self.change(|state| state.stalled = true);
+    }
+
+    /// Limits the rate of each connection, in each direction.
+    pub fn limit_rate(&self, bytes_per_second: u32) {
+        self.change(|state| state.bytes_per_second = Some(bytes_per_second));
     }
 
     /// Closes new connections until [`restore`](Self::restore). Current connections continue.
@@ -148,6 +155,10 @@ impl Shared {
         let mut buffer = vec![0; 64 << 10];
         loop {
             let count = from.read(&mut buffer).unwrap_or(0);
+            let rate = self.state().bytes_per_second;
+            if let Some(rate) = rate {
+                thread::sleep(Duration::from_secs(count as u64) / rate);
+            }
             let is_stalled = |state: &mut State| state.stalled && state.open.contains_key(&id);
             drop(self.changed.wait_while(self.state(), is_stalled));
             forwarded.fetch_add(count as u64, Relaxed);

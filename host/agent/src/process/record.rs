@@ -39,7 +39,7 @@ impl Recorder {
     /// Claims the folder. Of all who try, one succeeds, and the others get `None`.
     pub fn claim(folder: &Path, mark: u64) -> Result<Option<Self>> {
         static IDENTITY: LazyLock<String> = LazyLock::new(|| {
-            let start = table::inspect(process::id() as i32).map(|own| own.start.to_string());
+            let start = table::own_start().map(|start| start.to_string());
             format!(
                 "{} {} {}",
                 process::id(),

@@ -74,9 +74,21 @@ pub fn all() -> Vec<Process> {
     pids.filter_map(|path| inspect(path.file_name()?.to_str()?.parse().ok()?)).collect()
 }
 
-/// Reads one process from `/proc`. The numbers of the fields are those in proc_pid_stat(5).
+/// Reads one process from `/proc`.
 pub fn inspect(pid: i32) -> Option<Process> {
-    let stat = read_text(format!("/proc/{pid}/stat").as_ref());
+    parse_stat(pid, &read_text(format!("/proc/{pid}/stat").as_ref()))
+}
+
+/// Returns this process's start time as others see it. It is read from the main thread's file,
+/// because qemu makes up the process's own file, with a later time.
+pub fn own_start() -> Option<u64> {
+    let pid = std::process::id() as i32;
+    let stat = read_text(format!("/proc/{pid}/task/{pid}/stat").as_ref());
+    parse_stat(pid, &stat).or_else(|| inspect(pid)).map(|own| own.start)
+}
+
+/// The numbers of the fields are those in proc_pid_stat(5).
+fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
     let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
     let fields: Vec<_> = rest.split_ascii_whitespace().collect();
     let number = |field: usize| fields.get(field - 3).and_then(|text| text.parse::<u64>().ok());

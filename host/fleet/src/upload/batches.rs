@@ -162,3 +162,39 @@ impl OpenFile {
         Ok(bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// Reads a blob that should hold `original`, from `offset` to the batch that ends the upload.
+    fn read_blob(original: &[u8], stored: &[u8], offset: u64) -> Result<(), Error> {
+        let folder = tempfile::tempdir().unwrap();
+        let source = folder.path().join("blob");
+        fs::write(&source, stored).unwrap();
+        let hash = blake3::hash(original).into();
+        let origin = FileOrigin::Blob { hash, is_executable: false, modified: 0 };
+        let contents = Contents::File { source, size: original.len() as u64, origin };
+        let entries = [UploadEntry::new("file", contents)].into();
+        let mut reader = BatchReader::new(entries, Position { entry: 0, offset })?;
+        while reader.next_batch()?.is_some() {}
+        Ok(())
+    }
+
+    #[test]
+    fn a_damaged_blob_fails_its_upload_even_if_that_goes_on_after_the_damage() {
+        let original = vec![7; 3 * BATCH_BYTES as usize];
+        let mut changed = original.clone();
+        changed[5] = 8;
+        let truncated = &original[..original.len() - 1];
+        for offset in [0, BATCH_BYTES] {
+            read_blob(&original, &original, offset).unwrap();
+            for stored in [&changed[..], truncated] {
+                let error = read_blob(&original, stored, offset).unwrap_err().to_string();
+                assert!(error.contains("is damaged"), "{error}");
+            }
+        }
+    }
+}
