@@ -16,6 +16,7 @@ mod dependencies;
 mod doctor;
 mod environments;
 mod faults;
+mod gpu_claims;
 mod gpus;
 mod inputs;
 mod job_context;

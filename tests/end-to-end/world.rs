@@ -18,7 +18,7 @@ use tempfile::{NamedTempFile, TempDir};
 const MARKER_VARIABLE: &str = "SCHEDHOST_TEST_WORLD";
 /// These variables hold the tester's own settings. They are removed so that no test acts on them,
 /// above all on the keys to a real cloud.
-const REMOVED_VARIABLES: [&str; 14] = [
+const REMOVED_VARIABLES: [&str; 15] = [
     "CLOUDSDK_ACTIVE_CONFIG_NAME",
     "CLOUDSDK_CONFIG",
     "CLOUDSDK_CORE_PROJECT",
@@ -26,6 +26,7 @@ const REMOVED_VARIABLES: [&str; 14] = [
     "GCLOUD_PROJECT",
     "GOOGLE_APPLICATION_CREDENTIALS",
     "GOOGLE_CLOUD_PROJECT",
+    "SCHEDHOST_GPU_CLAIMS_DIR",
     "SCHEDHOST_LOG",
     "SCHEDHOST_OWNER",
     "SCHEDHOST_STATE_DIR",
@@ -196,6 +197,7 @@ impl World {
         let exports: String = own
             .into_iter()
             .chain(variables)
+            .chain(own_gpu_claims())
             .map(|(name, value)| format!("export {name}='{value}'\n"))
             .collect();
         let sshd = Sshd::with_config(lines);
@@ -220,6 +222,7 @@ impl World {
         for variable in REMOVED_VARIABLES {
             command.env_remove(variable);
         }
+        command.envs(own_gpu_claims());
         command.envs(self.variables.clone());
         command
     }
@@ -318,6 +321,14 @@ impl Drop for World {
     fn drop(&mut self) {
         self.reboot();
     }
+}
+
+/// On a computer with real GPUs, returns the variable that keeps each test's GPU claims apart from
+/// those of other tests and of real jobs.
+pub fn own_gpu_claims() -> Option<(String, String)> {
+    let has_driver =
+        ["nvidiactl", "dxg", "kfd"].iter().any(|it| Path::new("/dev").join(it).exists());
+    has_driver.then(|| ("SCHEDHOST_GPU_CLAIMS_DIR".into(), "~/.schedhost/gpu-claims".into()))
 }
 
 /// Returns the folder in which all tests share compiled plugins and downloaded packages.

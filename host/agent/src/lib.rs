@@ -8,6 +8,7 @@ mod checkpoint;
 mod environment;
 mod failure;
 mod files;
+mod gpu_claims;
 mod machine;
 mod member;
 mod mode;

@@ -19,6 +19,7 @@ use crate::{
     environment::{base, installer_settings, programs},
     failure::{Context, Result, lock},
     files::{operations, queries, seal},
+    gpu_claims::keeper::ClaimKeeper,
     machine::{gpus::GpuWatcher, lease, probe, trash},
     member::{folder, outputs, retirement},
     process::{descendants, monitor::Monitor, run, spawner::Spawner, stop},
@@ -30,6 +31,7 @@ use crate::{
 struct Agent {
     monitor: Arc<Monitor>,
     gpu_watcher: Arc<GpuWatcher>,
+    gpu_claims: Arc<ClaimKeeper>,
     spawner: Spawner,
 }
 
@@ -52,6 +54,7 @@ pub fn serve() -> Result {
     let agent = Arc::new(Agent {
         monitor: Monitor::new(events()),
         gpu_watcher: GpuWatcher::new(events()),
+        gpu_claims: ClaimKeeper::new(events()),
         spawner: Spawner::default(),
     });
     let threads = ThreadPool::default();
@@ -78,10 +81,13 @@ impl Agent {
     fn handle(&self, call: &Call) {
         use AnyRequest::*;
         let Ok(Ok(request)) = call.receive().map(|bytes| decode(&bytes)) else { return };
-        let Self { monitor, gpu_watcher, spawner } = self;
+        let Self { monitor, gpu_watcher, gpu_claims, spawner } = self;
         match request {
             Probe(it) => call.answer(it, |it| self.probe(&it)),
             CheckGpus(it) => call.answer(it, |_| gpu_watcher.check_now()),
+            WatchGpuClaims(it) => call.answer(it, |it| gpu_claims.watch(it)),
+            ClaimGpus(it) => call.answer(it, |it| gpu_claims.claim(it)),
+            ReleaseGpus(it) => call.answer(it, |it| gpu_claims.release(it)),
             ListBoundPorts(it) => call.answer(it, |_| Ok(probe::bound_ports())),
             RenewLease(it) => call.answer(it, lease::renew),
             ConfirmRenewal(it) => call.answer(it, lease::confirm),
@@ -94,7 +100,8 @@ impl Agent {
 
             Spawn(it) => call.answer(it, |it| {
                 let folder = it.folder.clone();
-                spawner.spawn(it, &monitor.wake_fifo())?;
+                let gpu_claim = gpu_claims.request_of(&it.member);
+                spawner.spawn(it, gpu_claim, &monitor.wake_fifo())?;
                 monitor.refresh(&folder);
                 Ok(())
             }),

@@ -33,6 +33,8 @@ struct MachineRecord {
     retired: bool,
     /// The owner of the process that was last seen on each device, our own processes included.
     device_users: BTreeMap<u32, String>,
+    /// The devices that another scheduler claimed before our members could, and that are still in use.
+    taken_devices: BTreeSet<u32>,
 }
 
 impl Ledger {
@@ -45,6 +47,7 @@ impl Ledger {
             rules,
             retired: false,
             device_users: BTreeMap::new(),
+            taken_devices: BTreeSet::new(),
         });
         record.rules = rules;
         record.retired = false;
@@ -116,14 +119,19 @@ impl Ledger {
         name: &str,
         users: Option<BTreeMap<u32, String>>,
     ) -> bool {
-        let Some(MachineRecord { view, device_users, .. }) = self.records.get_mut(name) else {
+        let Some(MachineRecord { view, device_users, taken_devices, .. }) =
+            self.records.get_mut(name)
+        else {
             return false;
         };
         if let Some(users) = users {
             *device_users = users;
         }
+        taken_devices.retain(|device| device_users.contains_key(device));
         let mut foreign = device_users.clone();
-        foreign.retain(|device, _| !view.claimed_devices.contains_key(device));
+        foreign.retain(|device, _| {
+            taken_devices.contains(device) || !view.claimed_devices.contains_key(device)
+        });
         let has_changed = foreign != view.foreign;
         view.foreign = foreign;
         if view.foreign.is_empty() {
@@ -135,6 +143,15 @@ impl Ledger {
             self.changed.insert(name.to_owned());
         }
         has_changed
+    }
+
+    /// Makes a device foreign until it is reported free, even while members of ours have shares of
+    /// it. Jobs that are placed beside each other would otherwise keep trying it in turns.
+    pub fn mark_device_taken(&mut self, name: &str, device: u32, holder: String) {
+        let Some(record) = self.records.get_mut(name) else { return };
+        record.device_users.insert(device, holder);
+        record.taken_devices.insert(device);
+        self.update_foreign_devices(name, None);
     }
 
     pub fn rules(&self, name: &str) -> Option<MachineRules> {

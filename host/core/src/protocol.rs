@@ -49,6 +49,13 @@ pub enum Input {
         reason: String,
         exit_code: Option<i32>,
     },
+    /// A member was not started, because another scheduler has claimed one of its GPUs. A later
+    /// `DevicesInUse` says when that GPU is free.
+    GpuTaken {
+        member: MemberId,
+        index: u32,
+        holder: String,
+    },
     Planned(Vec<MemberId>, Result<Plan, String>),
     External(MemberId, ExternalJobEvent),
     Exited {

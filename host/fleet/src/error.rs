@@ -28,6 +28,11 @@ pub enum ErrorKind {
     TooLarge,
     /// One machine of a gang cannot connect to another.
     PeerUnreachable,
+    /// Another scheduler has claimed the GPU with this index.
+    GpuTaken {
+        index: u32,
+        holder: String,
+    },
     /// The host's disk needs this many free bytes for the step to succeed.
     HostDiskFull {
         needed: u64,
@@ -83,6 +88,7 @@ impl Error {
         match self.kind {
             CommandFailed { .. } | InvalidProject | DataChanged | TooLarge => false,
             PeerUnreachable
+            | GpuTaken { .. }
             | HostDiskFull { .. }
             | Host
             | MachineDiskFull

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use schedhost_core::Capacity;
+use schedhost_protocol::gpu_claims::Gpu;
 
 #[derive(Debug, Default)]
 pub(crate) struct Facts {
@@ -41,6 +42,12 @@ impl Facts {
     /// and is the same whether or not a program has resolved the links that lead to the workdir.
     pub fn below_workdir<'a>(&self, path: &'a str) -> &'a str {
         path.strip_prefix(&self.workdir).unwrap_or(path)
+    }
+
+    /// Returns a device as a claim names it.
+    pub fn gpu(&self, index: u32) -> Gpu {
+        let uuid = self.uuids.iter().find(|(_, at)| **at == index).map(|(uuid, _)| uuid.clone());
+        Gpu { index, uuid }
     }
 
     /// Returns CUDA's name for a device.

@@ -1,5 +1,6 @@
 //! Keeps one machine connected, and holds what its members share.
 
+mod gpu_claims;
 mod housekeeping;
 mod locks;
 mod ports;
@@ -8,15 +9,17 @@ mod retirement;
 use std::{
     collections::BTreeMap,
     convert::Infallible,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use gpu_claims::GpuClaims;
 use locks::Locks;
 use ports::PortAllocator;
 use retirement::Retirement;
 use schedhost_core::{Capacity, Contact, Hardware};
-use schedhost_protocol::{Event, machine::CheckGpus};
+use schedhost_protocol::{Event, gpu_claims::WatchGpuClaims, machine::CheckGpus};
 use schedhost_ssh::Question;
 use tokio::{
     sync::{Notify, watch},
@@ -60,6 +63,7 @@ pub enum MachineEvent {
 pub struct Machine {
     name: String,
     owner_id: String,
+    scheduler_id: String,
     settings: watch::Sender<(MachineSpec, Login)>,
     on_event: Box<dyn Fn(MachineEvent) + Send + Sync>,
     retry_now: Notify,
@@ -67,6 +71,7 @@ pub struct Machine {
     lease: Lease,
     monitor: Monitor,
     gpu_users: GpuUsers,
+    gpu_claims: GpuClaims,
     locks: Locks,
     ports: PortAllocator,
     retirement: Retirement,
@@ -92,6 +97,7 @@ impl Machine {
         Self {
             name: name.to_owned(),
             owner_id: owner_hash.to_hex()[..12].to_owned(),
+            scheduler_id: blake3::hash(installation.as_bytes()).to_hex()[..16].to_owned(),
             lease: Lease::new(spec.lease),
             settings: watch::Sender::new((spec, Login::default())),
             on_event: Box::new(on_event),
@@ -99,10 +105,17 @@ impl Machine {
             link: Link::new(name),
             monitor: Monitor::default(),
             gpu_users: GpuUsers::default(),
+            gpu_claims: GpuClaims::default(),
             locks: Locks::default(),
             ports: PortAllocator::new(),
             retirement: Retirement::default(),
         }
+    }
+
+    /// Tells the scheduler from that of a copied project, which has the same installation id.
+    pub fn with_state_folder(self, path: &Path) -> Self {
+        let hash = blake3::hash(format!("{}/{}", self.scheduler_id, path.display()).as_bytes());
+        Self { scheduler_id: hash.to_hex()[..16].to_owned(), ..self }
     }
 
     pub fn name(&self) -> &str {
@@ -177,6 +190,15 @@ impl Machine {
     /// Returns the id that tells this state folder's files and processes from those of others.
     pub(crate) fn owner_id(&self) -> &str {
         &self.owner_id
+    }
+
+    /// Returns the id on this scheduler's GPU claims, which is the same for all of its machines.
+    pub(crate) fn scheduler_id(&self) -> &str {
+        &self.scheduler_id
+    }
+
+    pub(crate) fn gpu_claims(&self) -> &GpuClaims {
+        &self.gpu_claims
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
@@ -308,10 +330,12 @@ impl Machine {
                 sleep(GPU_REPORT_PAUSE).await;
             }
         };
+        let has_gpus = !facts.capacity.devices.is_empty();
         tokio::select! {
             outcome = self.monitor.check_heartbeat(session) => outcome,
             never = housekeeping::run(&connection) => Ok(never),
-            never = report_gpu_users, if !facts.uuids.is_empty() => never,
+            never = report_gpu_users, if has_gpus => never,
+            never = self.gpu_claims.keep_renewing(session), if has_gpus => Ok(never),
         }
     }
 
@@ -319,12 +343,20 @@ impl Machine {
         match event {
             Event::Status { watch, status, uptime } => self.monitor.update(watch, status, uptime),
             Event::GpuProcesses(processes) => self.gpu_users.update(processes),
+            Event::GpuClaims(claims) => self.gpu_users.update_claims(claims),
         }
     }
 
-    /// Has the agent look at the GPUs. Its list arrives before its reply.
+    /// Has the agent look at the GPUs. Each list arrives before its reply.
     async fn check_gpus(&self, connection: &Connection) {
-        if !connection.facts.uuids.is_empty() && connection.session.call(CheckGpus).await.is_ok() {
+        let Connection { session, facts } = connection;
+        if facts.capacity.devices.is_empty() {
+            return;
+        }
+        if !facts.uuids.is_empty() {
+            session.call(CheckGpus).await.ok();
+        }
+        if session.call(WatchGpuClaims { scheduler_id: self.scheduler_id.clone() }).await.is_ok() {
             self.report_gpu_users(connection);
         }
     }
@@ -332,6 +364,6 @@ impl Machine {
     fn report_gpu_users(&self, connection: &Connection) {
         let ignored = self.spec().ignored_gpu_processes;
         let report = |users| (self.on_event)(MachineEvent::DevicesInUse(users));
-        self.gpu_users.report(&connection.facts.uuids, &ignored, report);
+        self.gpu_users.report(&connection.facts, &ignored, report);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use schedhost_core::{JobSpec, Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo};
-use schedhost_protocol::process::TimeLimit;
+use schedhost_core::{
+    JobId, JobSpec, Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo,
+};
+use schedhost_protocol::{gpu_claims::ClaimGpus, process::TimeLimit};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
-    Error, Machine, Preparation, Process, Secrets, Status, Variables,
+    Error, IgnoredGpuProcesses, Machine, Preparation, Process, Secrets, Status, Variables,
     member::{Control, MemberFolder, Spawner},
     outputs::OutputDownload,
     prepare,
@@ -71,6 +73,31 @@ impl Workspace {
     /// Returns the path of the member's copy of the project.
     pub fn project_folder(&self) -> String {
         self.folder.project()
+    }
+
+    /// Claims these devices on the machine until the member is stopped. If another scheduler holds
+    /// one of them, this fails with [`GpuTaken`](crate::ErrorKind::GpuTaken), and so may
+    /// [`start`](Self::start).
+    pub async fn claim_gpus(&self, job: JobId, devices: &[u32]) -> Result<(), Error> {
+        let machine = self.folder.machine();
+        // No other scheduler uses a rented machine.
+        if devices.is_empty() || machine.spec().access.is_rented() {
+            return Ok(());
+        }
+        let request = ClaimGpus {
+            member: self.folder.identity(),
+            scheduler_id: machine.scheduler_id().to_owned(),
+            job: job.0,
+            gpus: devices.iter().map(|&index| self.folder.facts().gpu(index)).collect(),
+            ignores_others: machine.spec().ignored_gpu_processes == IgnoredGpuProcesses::All,
+        };
+        machine.gpu_claims().take(machine.link(), request).await
+    }
+
+    /// Gives up the claim of a member that has been stopped.
+    pub async fn release_gpus(&self) {
+        let machine = self.folder.machine();
+        machine.gpu_claims().release(machine.link(), self.folder.mark()).await;
     }
 
     /// Takes the slot's folder for this member, once `predecessors` have ended. They are the

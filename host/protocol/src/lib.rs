@@ -12,6 +12,7 @@ mod encoding;
 mod failure;
 pub mod files;
 mod frame;
+pub mod gpu_claims;
 pub mod machine;
 mod mask;
 pub mod member;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{RawPath, machine::GpuProcess, process::ProcessStatus};
+use crate::{RawPath, gpu_claims::ForeignClaim, machine::GpuProcess, process::ProcessStatus};
 
 /// What the host tells the agent without waiting for a reply.
 #[derive(Debug, Serialize, Deserialize)]
@@ -29,4 +29,5 @@ pub enum Event {
         uptime: Duration,
     },
     GpuProcesses(Vec<GpuProcess>),
+    GpuClaims(Vec<ForeignClaim>),
 }

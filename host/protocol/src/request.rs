@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 
 use crate::{
-    RawPath, checkpoint::*, command::*, files::*, machine::*, member::*, process::*, transfer::*,
+    RawPath, checkpoint::*, command::*, files::*, gpu_claims::*, machine::*, member::*, process::*,
+    transfer::*,
 };
 
 /// The timeout of a request that touches only a few files.
@@ -52,6 +53,9 @@ macro_rules! requests {
 requests! {
     Probe -> MachineFacts, QUICK, 1 MiB;
     CheckGpus -> (), QUICK, 1 MiB;
+    WatchGpuClaims -> (), QUICK, 1 MiB;
+    ClaimGpus -> Option<ForeignClaim>, QUICK, 1 MiB;
+    ReleaseGpus -> (), QUICK, 1 MiB;
     ListBoundPorts -> Vec<u16>, QUICK, 1 MiB;
     RenewLease -> Renewal, QUICK, 1 MiB;
     ConfirmRenewal -> (), QUICK, 1 MiB;

@@ -76,6 +76,7 @@ fn describe_input(input: &Input) -> String {
         Input::Faulted { member: id, exit_code, .. } => {
             format!("{} has failed, with exit code {exit_code:?}", member(id))
         }
+        Input::GpuTaken { member: id, index, .. } => format!("{} has lost GPU {index}", member(id)),
         Input::Planned(members, plan) => {
             format!("planning {} {}", describe_list(members, member), outcome(plan))
         }

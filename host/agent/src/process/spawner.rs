@@ -33,6 +33,7 @@ use crate::{
     },
     failure::{Context, Result, lock},
     files::basic,
+    gpu_claims::folder::ClaimRequest,
     mode::Mode,
 };
 
@@ -52,11 +53,16 @@ struct Supervisor {
 }
 
 impl Spawner {
-    pub fn spawn(&self, request: Spawn, wake_fifo: &Path) -> Result {
+    pub fn spawn(
+        &self,
+        request: Spawn,
+        gpu_claim: Option<ClaimRequest>,
+        wake_fifo: &Path,
+    ) -> Result {
         if let Some(claim) = Claim::read(&request.folder) {
             return take_over(&request, &claim, wake_fifo);
         }
-        let launch = prepare(request, wake_fifo)?;
+        let launch = prepare(request, gpu_claim, wake_fifo)?;
         let mut outcome = match self.take_free() {
             Some(supervisor) => self.launch(supervisor, &launch),
             None => None,
@@ -119,7 +125,7 @@ impl Supervisor {
     }
 }
 
-fn prepare(request: Spawn, wake_fifo: &Path) -> Result<Launch> {
+fn prepare(request: Spawn, gpu_claim: Option<ClaimRequest>, wake_fifo: &Path) -> Result<Launch> {
     let Spawn { member, folder, base, program, secrets, time_limit } = request;
     if !member.folder.is_dir() {
         return Err(Failure::new("its folder has been removed"));
@@ -155,6 +161,7 @@ fn prepare(request: Spawn, wake_fifo: &Path) -> Result<Launch> {
         input,
         secrets,
         time_limit,
+        gpu_claim,
     })
 }
 

@@ -17,7 +17,7 @@ use std::{
 
 use rustix::process::{Pid, test_kill_process_group};
 use schedhost_protocol::{
-    Mask, RawPath, decode, encode,
+    Failure, Mask, RawPath, decode, encode,
     process::{Member, TimeLimit, marker},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -33,6 +33,7 @@ use crate::{
     environment::invocation::Invocation,
     failure::{Context, Result},
     files::basic,
+    gpu_claims::folder::{self as claim_folder, ClaimRequest, HeldClaim, Outcome},
 };
 
 /// The agent is told of a growing log at most this often.
@@ -51,6 +52,7 @@ pub struct Launch {
     pub input: Option<Vec<u8>>,
     pub secrets: Vec<String>,
     pub time_limit: Option<TimeLimit>,
+    pub gpu_claim: Option<ClaimRequest>,
 }
 
 /// The byte with which a supervisor says that it can take another process.
@@ -81,7 +83,10 @@ pub fn serve() -> Result {
     let agent = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().cannot("use", "stdin")?);
     while let Ok(launch) = receive::<Launch>(&agent) {
         descendants::set_own_mark(Some(launch.member.mark));
-        let (started, reply) = match start(&launch, &signals) {
+        let gpu_claim = hold_gpus(&launch);
+        let started =
+            gpu_claim.as_ref().map_err(Failure::clone).and_then(|_| start(&launch, &signals));
+        let (started, reply) = match started {
             Ok(started) => (started, Ok(())),
             Err(failure) => (None, Err(failure)),
         };
@@ -90,11 +95,23 @@ pub fn serve() -> Result {
         if let Some((recorder, running)) = started {
             supervise(&launch, recorder, running, is_subreaper);
         }
+        drop(gpu_claim);
         descendants::set_own_mark(None);
         (&agent).write_all(&[FREE]).ok();
         basic::wake(&launch.wake_fifo, launch.folder.as_os_str().as_bytes());
     }
     Ok(())
+}
+
+/// Holds the member's GPUs, so that they stay claimed without the agent. They can have been taken
+/// only if the agent has just died, and the host then asks its next agent to start the process.
+fn hold_gpus(launch: &Launch) -> Result<Option<HeldClaim>> {
+    match launch.gpu_claim.as_ref().map(claim_folder::take) {
+        Some(Ok(Outcome::Held(held))) => Ok(Some(held)),
+        Some(Ok(Outcome::Refused(_))) => Err(Failure::new("another project has taken its GPU")),
+        // A claim that cannot be written is no reason to fail a job.
+        Some(Err(_)) | None => Ok(None),
+    }
 }
 
 /// Claims the folder and starts the process. Returns `None` if there is nothing to supervise.

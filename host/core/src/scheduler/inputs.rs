@@ -55,6 +55,9 @@ pub(super) fn route(
                 }
             });
         }
+        Input::GpuTaken { member, index, holder } => {
+            machines::gpu_taken(driver, member, index, holder);
+        }
         Input::Planned(members, plan) => driver.planned(&members, plan),
         Input::Reported { member, rank, metrics } => {
             driver.update(member.job, |job| reports::metrics_reported(job, member, rank, metrics));

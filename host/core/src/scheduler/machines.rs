@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{attempts::Driver, context::Context, outbox::Timer};
-use crate::{Capacity, EventKind, Link, MachineRules};
+use crate::{Capacity, Ending, EventKind, Link, MachineRules, MemberId, Outcome, Reason, Stage};
 
 /// Adds a machine, or changes its rules.
 pub(super) fn register(driver: &mut Driver, name: &str, rules: MachineRules) {
@@ -81,6 +81,24 @@ pub(super) fn devices_in_use(driver: &mut Driver, name: &str, users: BTreeMap<u3
     if has_changed {
         driver.queue.review_all(driver.context);
     }
+}
+
+/// Handles a member whose GPU another scheduler has claimed first. The job is not at fault, so it
+/// goes back to the queue. If other members run, this one is treated as evicted.
+pub(super) fn gpu_taken(driver: &mut Driver, id: MemberId, index: u32, holder: String) {
+    let member = driver.context.jobs.member(id).filter(|member| member.stage < Stage::Stopping);
+    let Some(machine) = member.map(|member| member.placement.machine.clone()) else { return };
+    driver.context.cluster.ledger.mark_device_taken(&machine, index, holder.clone());
+    driver.queue.review_all(driver.context);
+    let reason = Reason::GpuTaken { machine, index, holder };
+    driver.execute(id.job, |execution, job, _| {
+        let has_running_peer = job.active_members().any(|it| it.id != id && it.launched.is_some());
+        if has_running_peer {
+            execution.member_evicted(job, id, reason)
+        } else {
+            job.end(Ending::new(Outcome::Interrupted, job.now(), reason))
+        }
+    });
 }
 
 fn tell_jobs_on(context: &mut Context, name: &str, event: &EventKind) {

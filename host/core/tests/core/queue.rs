@@ -111,6 +111,24 @@ fn a_job_waits_for_a_gpu_that_somebody_else_uses() {
 }
 
 #[test]
+fn jobs_that_lose_a_shared_gpu_wait_for_it_and_use_no_retry() {
+    let mut world = World::new(&[("a", 4, 1)]);
+    let mut half = with_gpus(1, gang(1));
+    half.roles[0].needs.gpu_share /= 2;
+    world.submit(half.clone(), &[]);
+    world.submit(half, &[]);
+    for job in [1, 2] {
+        let member = crate::member(job, 0);
+        world.send_input(Input::GpuTaken { member, index: 0, holder: "alice".into() });
+        world.run_except(|action| action.job() != JobId(job));
+        assert!(world.scheduler.why_waiting(JobId(job)).unwrap().contains("in use by alice"));
+        assert_eq!((world.job(job).attempts.len(), world.job(job).retries_used), (1, 0));
+    }
+    world.send_input(Input::DevicesInUse("a".into(), [].into()));
+    assert_eq!(world.states(), [Running, Running]);
+}
+
+#[test]
 fn a_job_waits_for_its_secrets() {
     let mut world = World::new(&[("a", 1, 0)]);
     world.sweep(gang(1), 2, 1);

@@ -57,7 +57,9 @@ impl Spawner<'_> {
             .base
             .variables
             .extend(Self::PROCESS_VARIABLES.map(String::from).into_iter().zip(paths));
-        let started = self.member.link().call(Spawn { time_limit, ..request }).await;
+        let request = Spawn { time_limit, ..request };
+        let gpu_claims = self.member.machine().gpu_claims();
+        let started = gpu_claims.spawn_with_claim(self.member.link(), request).await;
         started.map_err(|error| error.during("starting"))
     }
 

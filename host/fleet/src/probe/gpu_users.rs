@@ -1,15 +1,17 @@
-//! Decides which of the processes on a GPU make it unavailable to our jobs.
+//! Decides which processes and claims on a GPU make it unavailable to our jobs.
 //!
 //! Memory alone cannot tell a desktop's helper from a training job, because a job that has only
 //! just opened CUDA holds as little as a helper does.
 
 use std::collections::BTreeMap;
 
-use schedhost_protocol::machine::GpuProcess;
+use schedhost_core::Device;
+use schedhost_protocol::{gpu_claims::ForeignClaim, machine::GpuProcess};
 use tokio::sync::watch;
 
-use crate::{IgnoredGpuProcesses, error::sanitize};
+use crate::{IgnoredGpuProcesses, error::sanitize, facts::Facts};
 
+const MAX_CLAIMS: usize = 256;
 /// These programs never train. The MPS server stays when its clients have gone, and the clients are
 /// listed by themselves.
 const HELPERS: [&str; 33] = [
@@ -56,34 +58,58 @@ const SYSTEM_FOLDERS: [&str; 4] = ["/usr/", "/opt/", "/snap/", "/app/"];
 const INTERPRETERS: [&str; 10] =
     ["python", "ipython", "pypy", "julia", "java", "r", "rscript", "matlab", "luajit", "dotnet"];
 
-/// Keeps the agent's latest list of the processes on a machine's GPUs.
+/// Keeps the agent's latest lists of who uses a machine's GPUs.
 #[derive(Default)]
-pub(crate) struct GpuUsers(watch::Sender<Vec<GpuProcess>>);
+pub(crate) struct GpuUsers(watch::Sender<Lists>);
+
+#[derive(Default)]
+pub(crate) struct Lists {
+    processes: Vec<GpuProcess>,
+    claims: Vec<ForeignClaim>,
+}
 
 impl GpuUsers {
     pub fn update(&self, processes: Vec<GpuProcess>) {
-        self.0.send_replace(processes);
+        self.0.send_modify(|lists| lists.processes = processes);
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Vec<GpuProcess>> {
+    pub fn update_claims(&self, mut claims: Vec<ForeignClaim>) {
+        claims.truncate(MAX_CLAIMS);
+        self.0.send_modify(|lists| lists.claims = claims);
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Lists> {
         self.0.subscribe()
     }
 
-    /// Gives `report` a description of a process on each device that is in use. The list cannot
+    /// Gives `report` a description of a user of each device that is in use. The lists cannot
     /// change meanwhile, so an older report never follows a newer one.
     pub fn report(
         &self,
-        uuids: &BTreeMap<String, u32>,
+        facts: &Facts,
         ignored: &IgnoredGpuProcesses,
         report: impl FnOnce(BTreeMap<u32, String>),
     ) {
-        let processes = self.0.borrow();
+        let lists = self.0.borrow();
         let user = |listed: &GpuProcess| {
             let process = Some(Process::new(listed)).filter(|it| !it.is_ignored(ignored))?;
-            Some((*uuids.get(&listed.uuid)?, process.describe()))
+            Some((*facts.uuids.get(&listed.uuid)?, process.describe()))
         };
-        report(processes.iter().filter_map(user).collect());
+        let holder = |device: &Device| {
+            let gpu = facts.gpu(device.index);
+            let claim = lists.claims.iter().find(|claim| claim.gpu.is_same(&gpu))?;
+            Some((device.index, describe_claim(claim)))
+        };
+        let mut users: BTreeMap<_, _> = lists.processes.iter().filter_map(user).collect();
+        if *ignored != IgnoredGpuProcesses::All {
+            users.extend(facts.capacity.devices.iter().filter_map(holder));
+        }
+        report(users);
     }
+}
+
+pub(crate) fn describe_claim(ForeignClaim { job, user, .. }: &ForeignClaim) -> String {
+    format!("job {job} of another project (user {})", sanitize(user.as_bytes()))
 }
 
 /// A [`GpuProcess`] whose texts are safe to print.

@@ -219,7 +219,8 @@ impl MachineRegistry {
             let machine_name = name.to_owned();
             let report =
                 move |event| reports.send(Report::MachineEvent(machine_name.clone(), event));
-            let machine = Arc::new(Machine::new(name, &self.installation, spec.clone(), report));
+            let machine = Machine::new(name, &self.installation, spec.clone(), report);
+            let machine = Arc::new(machine.with_state_folder(self.state.path()));
             machine.configure(spec, self.login(name));
             let maintenance = self.keep_running(machine.clone(), |machine| async move {
                 machine.maintain().await;

@@ -9,6 +9,7 @@ mod external;
 mod files;
 mod free_space;
 mod gang;
+mod gpu_claim;
 mod inputs;
 mod local_sgd;
 mod messages;

@@ -10,6 +10,7 @@ use schedhost_snapshot::BlobStore;
 use super::{
     checkpoint::Checkpoints,
     files::{HostFiles, Workspaces},
+    gpu_claim,
     inputs::InputFinder,
     record::MemberRecord,
     reporter::Reporter,
@@ -59,6 +60,7 @@ impl Preparer<'_> {
             note: &|level, text| self.reporter.note(level, format!("{machine}: {text}")),
         };
         let workspace = self.workspaces.open().await;
+        gpu_claim::claim_for_setup(self.record, &workspace, self.reporter).await?;
         workspace.take_over(&self.wait_for_predecessors().await).await?;
         let workspace_info = workspace.prepare(&preparation).await?;
         Ok((workspace, workspace_info))

@@ -11,6 +11,7 @@ use super::{
     checkpoint::COPY_BEFORE_SIGNAL_TIMEOUT,
     files::HostFiles,
     free_space::FreeSpace,
+    gpu_claim,
     messages::{Exiting, Inbox},
     metrics_collector::MetricsCollector,
     record::MemberRecord,
@@ -37,6 +38,8 @@ impl Processes {
     /// Starts those of the processes that have never been started.
     pub async fn start_all(&self) -> Result<()> {
         self.files.create_log_folder()?;
+        // The member may have been prepared by an earlier daemon, whose claims are gone.
+        gpu_claim::claim(&self.record, &self.workspace).await?;
         for index in 0..self.record.process_count() {
             self.start(index).await?;
         }

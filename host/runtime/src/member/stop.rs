@@ -38,6 +38,7 @@ impl Stopper {
         let grace = if member.lost { Duration::ZERO } else { self.record.spec().grace };
         self.checkpoints.save_before_stop(signal, grace).await;
         let statuses = self.end_processes(signal, grace).await;
+        self.workspace.release_gpus().await;
         self.checkpoints.save_after_stop().await;
         if !member.placement.devices.is_empty() {
             self.machine.check_devices().await;
