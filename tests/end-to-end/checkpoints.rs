@@ -4,6 +4,7 @@ mod busy;
 mod endings;
 mod fallback;
 mod links;
+mod offline;
 mod trainer;
 
 use std::{fs, path::PathBuf, time::Instant};

@@ -10,7 +10,9 @@ use std::{
 
 use schedhost_protocol::{
     Failure, RawPath,
-    checkpoint::{Entries, Entry, SnapshotCheckpoint, SnapshotKind, Survey, SurveyCheckpoint},
+    checkpoint::{
+        Entries, Entry, HOST_MARKER, SnapshotCheckpoint, SnapshotKind, Survey, SurveyCheckpoint,
+    },
 };
 use walkdir::WalkDir;
 
@@ -40,6 +42,12 @@ pub fn list(path: &Path) -> Result<Entries> {
         return Err(Failure::new(format!("it has over {} entries", Entries::MAX_LENGTH)));
     }
     Ok(Entries(entries))
+}
+
+/// Also tells the member's supervisor that it need not take snapshots by itself.
+pub fn survey_for_host(request: &SurveyCheckpoint) -> Result<Survey> {
+    basic::touch(&request.member_folder.join(HOST_MARKER)).ok();
+    survey(request)
 }
 
 pub fn survey(request: &SurveyCheckpoint) -> Result<Survey> {

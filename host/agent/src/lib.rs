@@ -12,6 +12,7 @@ mod gpu_claims;
 mod machine;
 mod member;
 mod mode;
+mod offline_snapshot;
 mod process;
 mod server;
 mod thread_pool;

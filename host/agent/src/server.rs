@@ -22,6 +22,7 @@ use crate::{
     gpu_claims::keeper::ClaimKeeper,
     machine::{gpus::GpuWatcher, lease, probe, trash},
     member::{folder, outputs, retirement},
+    offline_snapshot::store,
     process::{descendants, monitor::Monitor, run, spawner::Spawner, stop},
     thread_pool::ThreadPool,
     transfer::{download, reuse, upload},
@@ -140,8 +141,9 @@ impl Agent {
             Retire(it) => call.answer(it, retirement::retire),
 
             ListCheckpoint(it) => call.answer(it, |it| checkpoint::list(&it.0)),
-            SurveyCheckpoint(it) => call.answer(it, |it| checkpoint::survey(&it)),
+            SurveyCheckpoint(it) => call.answer(it, |it| checkpoint::survey_for_host(&it)),
             SnapshotCheckpoint(it) => call.answer(it, checkpoint::snapshot),
+            ListOfflineSnapshots(it) => call.answer(it, |it| Ok(store::list_for_host(&it.0))),
         }
     }
 

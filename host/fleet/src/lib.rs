@@ -37,7 +37,7 @@ mod variables;
 mod watchdog;
 mod workspace;
 
-pub use checkpoint::{CheckpointSync, Fetched};
+pub use checkpoint::{CheckpointSync, Fetched, snapshot_plan};
 pub use checkup::{Checkup, Python, StopProgress, checkup_watchdog};
 pub use error::{Error, ErrorKind};
 pub use exchange::{Attachment, Exchange};

@@ -5,7 +5,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 use schedhost_core::{
     JobId, JobSpec, Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo,
 };
-use schedhost_protocol::{gpu_claims::ClaimGpus, process::TimeLimit};
+use schedhost_protocol::{checkpoint::SnapshotPlan, gpu_claims::ClaimGpus, process::TimeLimit};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
@@ -129,12 +129,15 @@ impl Workspace {
         plans: &[&PlannedProcess],
         secrets: &Secrets,
         limit: Option<RunLimit>,
+        snapshots: Option<SnapshotPlan>,
     ) -> Result<(), Error> {
         let time_limit = limit.map(|RunLimit { after, grace, host_timeout }| {
             let stop = self.control(plans).stop_request(Signal::Term, grace);
-            TimeLimit { after, host_timeout, stop }
+            TimeLimit { after, host_timeout, snapshot: snapshots.clone(), stop }
         });
-        self.spawner().start(index, plans[index], secrets, time_limit).await
+        // The processes share one checkpoint, so one supervisor is enough to follow it.
+        let snapshots = snapshots.filter(|_| index == 0);
+        self.spawner().start(index, plans[index], secrets, time_limit, snapshots).await
     }
 
     /// Passes on a signal that is not meant to end the member.

@@ -70,3 +70,34 @@ pub enum SnapshotKind {
     /// Only a second copy protects files from being overwritten.
     Copies,
 }
+
+/// The file in a member's folder that is touched for as long as the host follows the checkpoint.
+pub const HOST_MARKER: &str = "surveyed";
+/// The folder in a member's folder that holds each [`OfflineSnapshot`], under its id.
+pub const OFFLINE_SNAPSHOTS: &str = "offline-snapshots";
+/// The folder in an offline snapshot's folder that holds the copy, under the checkpoint's name.
+pub const SNAPSHOT_FILES: &str = "files";
+
+/// Has the machine take snapshots of a checkpoint by itself while the host is away.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SnapshotPlan {
+    pub path: RawPath,
+    pub every: Duration,
+    pub settling_time: Duration,
+}
+
+/// Lists the offline snapshots of the member with this folder, oldest first.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ListOfflineSnapshots(pub RawPath);
+
+/// A copy of a settled checkpoint that the machine has made while the host was away.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OfflineSnapshot {
+    /// A later snapshot has a higher id.
+    pub id: u64,
+    /// The original when it was copied. Only `now` is the time of the reply.
+    pub survey: Survey,
+    /// The text files that were being appended to, although they are not named like logs.
+    #[serde(deserialize_with = "bounded_list")]
+    pub appended: Vec<RawPath>,
+}

@@ -7,6 +7,7 @@
 //! This crate does no I/O, so the host's tasks and the agent's threads run the same code.
 
 pub mod checkpoint;
+pub mod checkpoint_names;
 pub mod command;
 mod encoding;
 mod failure;

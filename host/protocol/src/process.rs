@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     RawPath,
+    checkpoint::SnapshotPlan,
     command::{BaseEnvironment, Command, Task},
 };
 
@@ -49,6 +50,7 @@ pub struct Spawn {
     /// These values are masked before the logs are written.
     pub secrets: Vec<String>,
     pub time_limit: Option<TimeLimit>,
+    pub snapshots: Option<SnapshotPlan>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,6 +77,8 @@ pub struct TimeLimit {
     pub after: Duration,
     /// How long a host that has announced the stop may take to send the signal.
     pub host_timeout: Duration,
+    /// The checkpoint to take a snapshot of before the signal, if no host announces the stop.
+    pub snapshot: Option<SnapshotPlan>,
     pub stop: Stop,
 }
 

@@ -97,4 +97,5 @@ requests! {
     ListCheckpoint -> Entries, TRANSFER, 32 MiB;
     SurveyCheckpoint -> Survey, TRANSFER, 32 MiB;
     SnapshotCheckpoint -> [Survey; 2], SLOW, 64 MiB;
+    ListOfflineSnapshots -> [Option<OfflineSnapshot>; 2], TRANSFER, 64 MiB;
 }

@@ -96,7 +96,7 @@ fn copy_entry(from: &Path, to: &Path, kind: FileType, how: Files) -> Result {
 }
 
 /// Some file systems refuse to set times and modes, and only `make` would miss them.
-fn copy_attributes(original: &Metadata, copy: &File) {
+pub fn copy_attributes(original: &Metadata, copy: &File) {
     copy.set_permissions(original.permissions()).ok();
     original.modified().and_then(|time| copy.set_times(FileTimes::new().set_modified(time))).ok();
 }

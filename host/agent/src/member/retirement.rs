@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, fs, path::Path};
 
-use schedhost_protocol::{member::Retire, process::marker};
+use schedhost_protocol::{checkpoint::OFFLINE_SNAPSHOTS, member::Retire, process::marker};
 
 use crate::{
     environment::job::description_path,
@@ -43,6 +43,7 @@ pub fn retire(Retire { root, members, keep }: Retire) -> Result {
 /// Removes what takes much room, and is of no use to somebody who looks into the folder.
 fn shrink(folder: &Path) -> Result {
     remove(&folder.join("env"))?;
+    remove(&folder.join(OFFLINE_SNAPSHOTS))?;
     if !is_kept(folder) {
         remove(&folder.join("data"))?;
     }

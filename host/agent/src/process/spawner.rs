@@ -126,7 +126,7 @@ impl Supervisor {
 }
 
 fn prepare(request: Spawn, gpu_claim: Option<ClaimRequest>, wake_fifo: &Path) -> Result<Launch> {
-    let Spawn { member, folder, base, program, secrets, time_limit } = request;
+    let Spawn { member, folder, base, program, secrets, time_limit, snapshots } = request;
     if !member.folder.is_dir() {
         return Err(Failure::new("its folder has been removed"));
     }
@@ -162,6 +162,7 @@ fn prepare(request: Spawn, gpu_claim: Option<ClaimRequest>, wake_fifo: &Path) ->
         secrets,
         time_limit,
         gpu_claim,
+        snapshots,
     })
 }
 

@@ -17,7 +17,9 @@ use std::{
 
 use rustix::process::{Pid, test_kill_process_group};
 use schedhost_protocol::{
-    Failure, Mask, RawPath, decode, encode,
+    Failure, Mask, RawPath,
+    checkpoint::SnapshotPlan,
+    decode, encode,
     process::{Member, TimeLimit, marker},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -34,6 +36,7 @@ use crate::{
     failure::{Context, Result},
     files::basic,
     gpu_claims::folder::{self as claim_folder, ClaimRequest, HeldClaim, Outcome},
+    offline_snapshot::schedule::Schedule,
 };
 
 /// The agent is told of a growing log at most this often.
@@ -53,6 +56,7 @@ pub struct Launch {
     pub secrets: Vec<String>,
     pub time_limit: Option<TimeLimit>,
     pub gpu_claim: Option<ClaimRequest>,
+    pub snapshots: Option<SnapshotPlan>,
 }
 
 /// The byte with which a supervisor says that it can take another process.
@@ -93,6 +97,7 @@ pub fn serve() -> Result {
         // The process runs on whether or not the agent is still there.
         send(&agent, &reply).ok();
         if let Some((recorder, running)) = started {
+            let _schedule = launch.snapshots.as_ref().map(|it| Schedule::start(&launch.member, it));
             supervise(&launch, recorder, running, is_subreaper);
         }
         drop(gpu_claim);

@@ -23,6 +23,7 @@ use crate::{
     failure::{Context, Result},
     files::basic,
     mode::Mode,
+    offline_snapshot::schedule,
 };
 
 /// How long a connected host gets to announce that it will stop the member itself.
@@ -94,6 +95,11 @@ pub fn enforce(Enforcement { limit, remaining, folder, wake_fifo }: Enforcement)
     wait_while(ANNOUNCEMENT_TIMEOUT.min(limit.host_timeout), || {
         awaits_signal() && !has(marker::STOP_ANNOUNCED)
     });
+    if let Some(plan) = limit.snapshot.as_ref().filter(|_| !has(marker::STOP_ANNOUNCED))
+        && let Ok(snapshot) = schedule::start_before_stop(member, plan)
+    {
+        wait_while(limit.host_timeout, || awaits_signal() && !snapshot.is_finished());
+    }
     if has(marker::STOP_ANNOUNCED) {
         wait_while(limit.host_timeout, awaits_signal);
     }

@@ -55,6 +55,21 @@ impl Downloader {
         growing: BTreeSet<PathBuf>,
         snapshot: Option<SnapshotKind>,
     ) -> Result<Option<Draft>, Error> {
+        let source =
+            if snapshot.is_some() { self.remote.snapshot_path()? } else { self.remote.path() };
+        let may_change = snapshot != Some(SnapshotKind::Copies);
+        self.download_from(&source, may_change, survey, listing, growing).await
+    }
+
+    /// Works like [`download`](Self::download) for the checkpoint or copy at `source`.
+    pub async fn download_from(
+        &mut self,
+        source: &Path,
+        may_change: bool,
+        survey: &Survey,
+        listing: Listing,
+        growing: BTreeSet<PathBuf>,
+    ) -> Result<Option<Draft>, Error> {
         let last_synced = self.slot.last_synced();
         let known = self
             .slot
@@ -66,13 +81,11 @@ impl Downloader {
         let missing = draft.run_blocking(move |draft| draft.reuse(&sources)).await?;
         self.slot.tidy().await;
 
-        let source =
-            if snapshot.is_some() { self.remote.snapshot_path()? } else { self.remote.path() };
         let mut archives = Vec::new();
-        let downloaded = self.download_archives(&draft, &source, &missing, &mut archives).await;
+        let downloaded = self.download_archives(&draft, source, &missing, &mut archives).await;
         let mut changed = BTreeSet::new();
-        if snapshot != Some(SnapshotKind::Copies) {
-            let after = self.remote.list(&source).await?;
+        if may_change {
+            let after = self.remote.list(source).await?;
             let has_changed = |(path, entry): &(PathBuf, ListingEntry)| {
                 !after.has(path, entry) && !draft.growing.contains(path)
             };

@@ -195,12 +195,18 @@ impl<'a> Rewrite<'a> {
         self.files.iter().filter_map(|(_, _, new)| new.modified()).max()
     }
 
+    /// Returns the earlier and the current time of the file that was written last.
+    pub fn times_of_last_file(&self) -> Option<(Duration, Duration)> {
+        let (_, old, new) = self.files.iter().max_by_key(|(_, _, new)| new.modified())?;
+        old.modified().zip(new.modified())
+    }
+
     /// Finds a sign that the rewrite is unfinished. The files of one save are at most `gap` apart.
     pub fn flaw(&self, gap: Duration) -> Option<Flaw> {
         Flaw::worst(self.truncated_file().into_iter().chain(self.file_not_reached(gap)))
     }
 
-    fn truncated_file(&self) -> Option<Flaw> {
+    pub fn truncated_file(&self) -> Option<Flaw> {
         let truncated =
             self.files.iter().filter(|(_, old, new)| is_much_shorter(new.size, old.size));
         Flaw::worst(truncated.map(|(path, ..)| Flaw {

@@ -8,6 +8,7 @@ use super::{
     history::LastSynced,
     listing::Listing,
     names::{is_ambiguous_log, is_essential, is_log, is_trainer_state, is_weights},
+    offline::OfflineCopy,
     program::{End, Program},
     remote::RemoteCheckpoint,
     slot::{Fetched, Integrity, Slot},
@@ -34,7 +35,17 @@ impl LastCopy<'_> {
         let end = self.program.end().await?;
         // The stop may have cut short a download from a snapshot.
         self.remote.remove_snapshot().await;
-        let fetched = self.fetch_after(&end).await?;
+        let survey = self.remote.survey().await?;
+        // An offline snapshot goes first, since it is the best guide to whether the rest is whole.
+        let offline = match end {
+            End::Succeeded => Fetched::Unchanged,
+            _ => {
+                let Self { remote, slot, downloader, timing, .. } = self;
+                let mut copy = OfflineCopy { remote, slot, downloader, timing: *timing };
+                copy.fetch_before(&survey.listing).await?
+            }
+        };
+        let fetched = self.fetch_after(&end, survey).await?.after(offline);
         let mut history = self.slot.store.history(self.slot.number);
         let count = history.0.len();
         if end != End::Succeeded {
@@ -49,8 +60,7 @@ impl LastCopy<'_> {
         Ok(fetched)
     }
 
-    async fn fetch_after(&mut self, end: &End) -> Result<Fetched, Error> {
-        let survey = self.remote.survey().await?;
+    async fn fetch_after(&mut self, end: &End, survey: Survey) -> Result<Fetched, Error> {
         let last_synced = self.slot.last_synced();
         let listing = match end {
             End::Succeeded => survey.listing.clone(),

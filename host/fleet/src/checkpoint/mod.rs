@@ -3,7 +3,7 @@
 //! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` of
 //! the `remote` checkpoint and the `evidence` in it. `download` makes a `draft`, which `slot` adds
 //! to the `history` in the `store`. `choice` picks the copy that a member starts from, and `send`
-//! puts it in place.
+//! puts it in place. `offline` brings in the snapshots that the machine took by itself.
 
 mod choice;
 mod download;
@@ -14,6 +14,7 @@ mod last;
 mod listing;
 mod names;
 mod observations;
+mod offline;
 mod periodic;
 mod program;
 mod remote;
@@ -25,15 +26,21 @@ mod survey;
 mod tests;
 mod timing;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use choice::{Chooser, Restored};
 use download::Downloader;
 use last::LastCopy;
+use offline::OfflineCopy;
 use periodic::{PeriodicCopy, PeriodicState};
 use program::Program;
 use remote::RemoteCheckpoint;
 use schedhost_core::{Checkpoint, Job, Member, OnLoss};
+use schedhost_protocol::checkpoint::SnapshotPlan;
 use send::Sender;
 pub use slot::Fetched;
 use slot::Slot;
@@ -42,6 +49,15 @@ use timing::Timing;
 use tokio::time::{Instant, sleep};
 
 use crate::{Error, Workspace};
+
+/// Says how the machine is to take snapshots of a member's checkpoint while the host is away.
+pub fn snapshot_plan(workspace: &Workspace, checkpoint: &Checkpoint) -> SnapshotPlan {
+    SnapshotPlan {
+        path: Path::new(&workspace.project_folder()).join(&checkpoint.path).into(),
+        every: checkpoint.every,
+        settling_time: Timing { every: checkpoint.every }.settling_time(),
+    }
+}
 
 /// Syncs one member's checkpoint with the host. All state that matters is on disk, so each step may
 /// be cancelled, and repeated by another `CheckpointSync`.
@@ -148,10 +164,21 @@ impl CheckpointSync {
 
     /// Copies the checkpoint if it has changed and no save is half written.
     pub async fn fetch(&mut self) -> Result<Fetched, Error> {
+        let remote = self.remote.clone();
+        tokio::select! {
+            fetched = self.fetch_offline_and_current() => fetched,
+            never = remote.send_heartbeats() => match never {},
+        }
+    }
+
+    async fn fetch_offline_and_current(&mut self) -> Result<Fetched, Error> {
         let Self { remote, slot, program, downloader, periodic, timing, .. } = self;
-        PeriodicCopy { state: periodic, remote, slot, program, downloader, timing: *timing }
-            .fetch()
-            .await
+        let timing = *timing;
+        let offline =
+            OfflineCopy { remote, slot, downloader, timing }.fetch_while_running(program).await?;
+        let mut current =
+            PeriodicCopy { state: periodic, remote, slot, program, downloader, timing };
+        Ok(current.fetch().await?.after(offline))
     }
 
     /// Copies what the member left. All the member's processes must have ended.

@@ -1,17 +1,25 @@
 //! Inspects a checkpoint on its machine, and takes snapshots of it there.
 
-use std::path::{Path, PathBuf};
+use std::{
+    convert::Infallible,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use schedhost_protocol::{
-    checkpoint::{ListCheckpoint, SnapshotCheckpoint, SnapshotKind, SurveyCheckpoint},
+    checkpoint::{HOST_MARKER, ListCheckpoint, SnapshotCheckpoint, SnapshotKind, SurveyCheckpoint},
     files::FileOperation,
 };
+use tokio::time::sleep;
 
 use super::{
     listing::{Listing, checkpoint_name},
     survey::Survey,
 };
 use crate::{Error, member::MemberFolder};
+
+/// This is well below the delay after which a machine takes the host to be away.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A member's checkpoint on its machine.
 pub(super) struct RemoteCheckpoint {
@@ -28,6 +36,15 @@ impl RemoteCheckpoint {
 
     pub async fn survey(&self) -> Result<Survey, Error> {
         Survey::new(self.member.link().call(self.survey_request()).await?)
+    }
+
+    /// Keeps the machine from taking offline snapshots while a download delays the next survey.
+    pub async fn send_heartbeats(&self) -> Infallible {
+        loop {
+            sleep(HEARTBEAT_INTERVAL).await;
+            let touch = FileOperation::Touch(self.member.file(HOST_MARKER).into());
+            self.member.link().apply([touch]).await.ok();
+        }
     }
 
     /// Replaces the snapshot, and returns the surveys from just before and just after.

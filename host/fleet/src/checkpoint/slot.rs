@@ -51,6 +51,19 @@ pub enum Fetched {
     Unsettled(String),
 }
 
+impl Fetched {
+    /// Combines this outcome with that of the try just before it.
+    pub(super) fn after(self, earlier: Self) -> Self {
+        let Self::Saved { is_progress: was_progress, warnings: earlier_warnings, .. } = &earlier
+        else {
+            return self;
+        };
+        let Self::Saved { is_progress, doubt, warnings } = self else { return earlier };
+        let warnings = earlier_warnings.iter().cloned().chain(warnings).unique().collect();
+        Self::Saved { is_progress: is_progress || *was_progress, doubt, warnings }
+    }
+}
+
 /// One member's view of its slot's copies on the host.
 pub(super) struct Slot {
     pub store: CheckpointStore,

@@ -21,7 +21,7 @@ pub(super) struct Survey {
     /// When the member's last process ended, if all have, on the machine's clock.
     pub ended: Option<Duration>,
     pub free_bytes: Option<u64>,
-    machine_time: Duration,
+    pub machine_time: Duration,
     host_time: Timestamp,
 }
 

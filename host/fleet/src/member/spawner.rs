@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schedhost_compat::metrics_file;
 use schedhost_core::PlannedProcess;
 use schedhost_protocol::{
+    checkpoint::SnapshotPlan,
     command::{BaseEnvironment, Command, Place},
     process::{METRICS_FILE, Program, Spawn, TimeLimit},
 };
@@ -42,6 +43,7 @@ impl Spawner<'_> {
         plan: &PlannedProcess,
         secrets: &Secrets,
         time_limit: Option<TimeLimit>,
+        snapshots: Option<SnapshotPlan>,
     ) -> Result<(), Error> {
         let folder = self.member.process_folder(index);
         let command = Command {
@@ -57,7 +59,7 @@ impl Spawner<'_> {
             .base
             .variables
             .extend(Self::PROCESS_VARIABLES.map(String::from).into_iter().zip(paths));
-        let request = Spawn { time_limit, ..request };
+        let request = Spawn { time_limit, snapshots, ..request };
         let gpu_claims = self.member.machine().gpu_claims();
         let started = gpu_claims.spawn_with_claim(self.member.link(), request).await;
         started.map_err(|error| error.during("starting"))
@@ -81,6 +83,7 @@ impl Spawner<'_> {
             program,
             secrets: secrets.values().cloned().collect(),
             time_limit: None,
+            snapshots: None,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures::future::try_join;
 use schedhost_core::{Input, Signal};
-use schedhost_fleet::{Logs, Process, RunLimit, Status, Workspace};
+use schedhost_fleet::{Logs, Process, RunLimit, Status, Workspace, snapshot_plan};
 
 use super::{
     checkpoint::COPY_BEFORE_SIGNAL_TIMEOUT,
@@ -127,7 +127,11 @@ impl Processes {
             self.reporter.warn(format!("waits for the secret {missing}"));
             secrets = self.secrets.wait_for_all().await;
         }
-        Ok(self.workspace.start(index, &self.record.plans(), &secrets, self.run_limit()).await?)
+        let is_follower = self.record.role().is_some_and(|role| role.follows_checkpoint);
+        let checkpoint = self.record.spec().checkpoint.as_ref().filter(|_| !is_follower);
+        let snapshots = checkpoint.map(|checkpoint| snapshot_plan(&self.workspace, checkpoint));
+        let plans = self.record.plans();
+        Ok(self.workspace.start(index, &plans, &secrets, self.run_limit(), snapshots).await?)
     }
 
     /// Returns what was left of the attempt's `max_run` when this member was launched.
