@@ -19,7 +19,7 @@ const MAX_IMPORT_DEPTH: usize = 8;
 
 pub fn check() -> Result<()> {
     let mut problems = Vec::new();
-    for entry in ignore::Walk::new(tools::root()) {
+    for entry in ignore::WalkBuilder::new(tools::root()).require_git(false).build() {
         let path = entry?.into_path();
         let is_crate_root = path.ends_with("src/lib.rs") || path.ends_with("src/main.rs");
         if is_crate_root && !path.starts_with(tools::root().join("tests/released")) {

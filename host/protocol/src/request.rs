@@ -29,7 +29,6 @@ pub trait Request: Into<AnyRequest> {
 macro_rules! requests {
     ($($request:ident -> $reply:ty, $timeout:ident, $mebibytes:literal MiB;)*) => {
         #[derive(Serialize, Deserialize)]
-        #[expect(clippy::large_enum_variant, reason = "a request is never stored or queued")]
         pub enum AnyRequest {
             $($request($request),)*
         }

@@ -110,7 +110,7 @@ impl<'a> Running<'a> {
         // An interrupted wait only means that everything is checked once more.
         let was_interrupted = poll(&mut sources, timeout.as_ref()).is_err();
         if was_interrupted || !sources[0].revents().is_empty() {
-            (&self.signals.0).read(&mut [0; 64]).ok();
+            _ = (&self.signals.0).read(&mut [0; 64]);
             self.reap();
         }
         // The logs come second, so that they have all that an ended process wrote.
