@@ -1,4 +1,4 @@
-//! Tests GPU handling with a stand-in for `nvidia-smi`, which answers the two queries in the
+//! Tests GPU handling with a stand-in for `nvidia-smi`, which answers the queries in the
 //! documented format.
 
 use std::fs;
@@ -18,6 +18,8 @@ case $1 in
     echo '2, GPU-cccc, 81559, NVIDIA H100 80GB HBM3' ;;
 --query-compute-apps=gpu_uuid,pid,used_memory,process_name)
     [ ! -e @OUT@/broken ] || exit 9; cat @OUT@/apps 2>/dev/null || : ;;
+--query-gpu=index,utilization.gpu,memory.used)
+    touch @OUT@/use-was-read; cat @OUT@/use ;;
 *) exit 2 ;;
 esac
 "#;

@@ -54,4 +54,5 @@ mod state_folder;
 mod sync;
 mod terminal;
 mod unequal;
+mod usage;
 mod world;

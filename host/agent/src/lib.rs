@@ -17,6 +17,7 @@ mod process;
 mod server;
 mod thread_pool;
 mod transfer;
+mod usage;
 
 use std::{env, io, process::ExitCode};
 

@@ -26,6 +26,7 @@ use crate::{
     process::{descendants, monitor::Monitor, run, spawner::Spawner, stop},
     thread_pool::ThreadPool,
     transfer::{download, reuse, upload},
+    usage::sampler::Sampler,
 };
 
 /// The state that requests share. It can all be lost.
@@ -59,6 +60,7 @@ pub fn serve() -> Result {
         spawner: Spawner::default(),
     });
     let threads = ThreadPool::default();
+    let sampler = Sampler::new(events());
     let mut input = BufReader::new(input);
     while let Ok(frame) = read_frame(&mut input) {
         match multiplexer.receive(frame)? {
@@ -69,6 +71,8 @@ pub fn serve() -> Result {
             Some(Incoming::Notice(notice)) => match decode(&notice)? {
                 Notice::Watch { id, folder } => agent.monitor.watch(id, folder.0),
                 Notice::Unwatch { id } => agent.monitor.unwatch(id),
+                Notice::StartSampling { id, target } => sampler.add(id, target),
+                Notice::StopSampling { id } => sampler.remove(id),
             },
             None => {}
         }

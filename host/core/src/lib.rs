@@ -20,6 +20,7 @@ mod event;
 mod gpu_name;
 mod hardware;
 mod id;
+mod idle_gpus;
 mod job;
 mod launch;
 mod lease;
@@ -43,6 +44,7 @@ mod text;
 mod time;
 mod traffic;
 mod training;
+mod usage;
 mod wait_reason;
 
 pub use acquisition::{
@@ -62,6 +64,7 @@ pub use ending::{Claims, Ending, Outcome, Retry, State};
 pub use event::{Event, EventKind, Level, Phase, Span};
 pub use hardware::{Defect, Hardware};
 pub use id::{JobId, MemberId};
+pub use idle_gpus::IdleGpus;
 pub use job::{Job, Progress, Sweep};
 pub use launch::{
     Allocation, MemberAllocation, Mount, Plan, PlanError, PlannedProcess, WorkspaceInfo,
@@ -98,4 +101,5 @@ pub use traffic::{ASSUMED_MODEL_BYTES, ExpectedTraffic, Traffic};
 pub use training::{
     Base, Compression, Frozen, LocalSgd, Metrics, OuterStep, Round, Training, Work,
 };
+pub use usage::{Sample, Statistic, Usage, UsageSummary};
 pub use wait_reason::{WaitReason, Waiting};

@@ -4,7 +4,11 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MemberId, Placement, PlannedProcess, Timestamp, WorkspaceInfo};
+use crate::{MemberId, Placement, PlannedProcess, Timestamp, UsageSummary, WorkspaceInfo};
+
+const KILLED_CODE: i32 = 137;
+const MEMORY_REMEDY: &str =
+    "use less memory, or set `memory` so that the job is placed where there is enough";
 
 /// A member's stages, in the only order in which it passes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,6 +42,8 @@ pub struct Member {
     /// Whether the member was given up while its machine was unreachable. It is killed when the
     /// machine is reached again.
     pub lost: bool,
+    /// What the member has used. It is `None` if the member was never sampled.
+    pub usage: Option<UsageSummary>,
 }
 
 impl Member {
@@ -53,6 +59,7 @@ impl Member {
             launched: None,
             joined: false,
             lost: false,
+            usage: None,
         }
     }
 
@@ -91,6 +98,9 @@ pub struct Exit {
     pub at: Timestamp,
     /// The last line of the process's error output, if it failed.
     pub error_line: Option<String>,
+    /// Whether the process failed just after the kernel had killed something for lack of memory.
+    #[serde(default)]
+    pub follows_memory_kill: bool,
 }
 
 impl Exit {
@@ -111,6 +121,13 @@ impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.code {
             None => f.write_str("vanished without an exit status (did the machine restart?)")?,
+            Some(KILLED_CODE) if self.follows_memory_kill => {
+                // The last line of a process that was killed says nothing about the cause.
+                return write!(
+                    f,
+                    "was killed for lack of memory (code {KILLED_CODE}); {MEMORY_REMEDY}"
+                );
+            }
             Some(code @ 129..=192) => {
                 write!(f, "was ended by signal {} (code {code})", code - 128)?
             }
@@ -118,6 +135,10 @@ impl fmt::Display for Exit {
         }
         if let Some(line) = &self.error_line {
             write!(f, ": {line}")?;
+        }
+        if self.follows_memory_kill {
+            f.write_str("; just before, the machine killed a process for lack of memory")?;
+            write!(f, "; if that was this job's, {MEMORY_REMEDY}")?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ pub use external::{ExitMarkers, ExternalCommand, ExternalJobEvent, Observation};
 use crate::{
     Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Hardware,
     Job, JobId, MemberId, MetricPoint, Metrics, Plan, Rental, Round, Signal, Subject, Timestamp,
-    Work, WorkspaceInfo,
+    UsageSummary, Work, WorkspaceInfo,
 };
 
 /// A save that may be incomplete. The job goes on without it if attempts fail on it.
@@ -72,6 +72,8 @@ pub enum Input {
     },
     /// The user has been warned that a member's log is ambiguous about the metric with this name.
     MetricAmbiguous(MemberId, String),
+    /// This sums up what a member has used so far.
+    UsageMeasured(MemberId, UsageSummary),
     /// A member is gone, with an error if its logs or outputs could not be downloaded.
     Released(MemberId, Result<(), String>),
     /// A member's checkpoint, as it was at the given time, is safely stored on the host.

@@ -35,6 +35,7 @@ use crate::{
     probe::{self, gpu_users::GpuUsers, hardware},
     session::Session,
     transport::{Capabilities, Transport},
+    usage::{LiveUsage, Samplings},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -70,6 +71,7 @@ pub struct Machine {
     link: Link,
     lease: Lease,
     monitor: Monitor,
+    samplings: Samplings,
     gpu_users: GpuUsers,
     gpu_claims: GpuClaims,
     locks: Locks,
@@ -104,6 +106,7 @@ impl Machine {
             retry_now: Notify::new(),
             link: Link::new(name),
             monitor: Monitor::default(),
+            samplings: Samplings::default(),
             gpu_users: GpuUsers::default(),
             gpu_claims: GpuClaims::default(),
             locks: Locks::default(),
@@ -165,6 +168,11 @@ impl Machine {
         hardware::read(&self.link).await
     }
 
+    /// Returns what the running members on this machine use.
+    pub fn usage(&self) -> Vec<LiveUsage> {
+        self.samplings.list()
+    }
+
     /// Keeps the machine connected and monitored until the future is dropped.
     pub async fn maintain(&self) {
         let mut settings = self.settings.subscribe();
@@ -175,6 +183,7 @@ impl Machine {
                 let began = Instant::now();
                 let Disconnection { why, question, is_refused } = self.connect(&spec, &login).await;
                 self.link.disconnect();
+                self.samplings.detach();
                 (self.on_event)(MachineEvent::Down { why, question });
                 pause = self.next_pause(pause, began.elapsed());
                 let wait = if is_refused { REFUSED_RETRY } else { pause };
@@ -207,6 +216,10 @@ impl Machine {
 
     pub(crate) fn link(&self) -> &Link {
         &self.link
+    }
+
+    pub(crate) fn samplings(&self) -> &Samplings {
+        &self.samplings
     }
 
     pub(crate) fn locks(&self) -> &Locks {
@@ -320,6 +333,7 @@ impl Machine {
         housekeeping::move_to_trash(&connection).await;
         self.check_gpus(&connection).await;
         self.monitor.attach(session);
+        self.samplings.attach(session);
         (self.on_event)(MachineEvent::Up(facts.capacity.clone()));
         self.link.connect(connection.clone());
         let report_gpu_users = async {
@@ -344,6 +358,7 @@ impl Machine {
             Event::Status { watch, status, uptime } => self.monitor.update(watch, status, uptime),
             Event::GpuProcesses(processes) => self.gpu_users.update(processes),
             Event::GpuClaims(claims) => self.gpu_users.update_claims(claims),
+            Event::Sample { id, sample } => self.samplings.update(id, sample),
         }
     }
 

@@ -30,6 +30,8 @@ pub struct Status {
     pub ended: Option<Instant>,
     /// Whether the member has reached its time limit, by the machine's clock.
     pub has_timed_out: bool,
+    /// Whether the process failed just after the kernel had killed something for lack of memory.
+    pub follows_memory_kill: bool,
     /// Whether part of the logs could not be written.
     pub has_gap: bool,
     pub stdout: u64,
@@ -53,6 +55,7 @@ impl Status {
             code,
             ended,
             has_timed_out,
+            follows_memory_kill: status.follows_memory_kill,
             has_gap,
             stdout,
             stderr,

@@ -5,11 +5,14 @@ use std::{path::Path, sync::Arc, time::Duration};
 use schedhost_core::{
     JobId, JobSpec, Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo,
 };
-use schedhost_protocol::{checkpoint::SnapshotPlan, gpu_claims::ClaimGpus, process::TimeLimit};
+use schedhost_protocol::{
+    checkpoint::SnapshotPlan, gpu_claims::ClaimGpus, process::TimeLimit, usage::Target,
+};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
-    Error, IgnoredGpuProcesses, Machine, Preparation, Process, Secrets, Status, Variables,
+    Error, IgnoredGpuProcesses, Machine, Preparation, Process, Sampling, SamplingRequest, Secrets,
+    Status, Variables,
     member::{Control, MemberFolder, Spawner},
     outputs::OutputDownload,
     prepare,
@@ -138,6 +141,12 @@ impl Workspace {
         // The processes share one checkpoint, so one supervisor is enough to follow it.
         let snapshots = snapshots.filter(|_| index == 0);
         self.spawner().start(index, plans[index], secrets, time_limit, snapshots).await
+    }
+
+    /// Has the machine sample what the member uses.
+    pub fn sample(&self, request: SamplingRequest) -> Sampling {
+        let target = Target { member: self.folder.identity(), gpus: request.gpus.clone() };
+        self.folder.machine().samplings().start(request, target)
     }
 
     /// Passes on a signal that is not meant to end the member.

@@ -23,6 +23,7 @@ pub mod process;
 mod raw_path;
 mod request;
 pub mod transfer;
+pub mod usage;
 mod window;
 
 pub use encoding::{ProtocolError, decode, encode};

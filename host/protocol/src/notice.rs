@@ -4,7 +4,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{RawPath, gpu_claims::ForeignClaim, machine::GpuProcess, process::ProcessStatus};
+use crate::{
+    RawPath,
+    gpu_claims::ForeignClaim,
+    machine::GpuProcess,
+    process::ProcessStatus,
+    usage::{Sample, Target},
+};
 
 /// What the host tells the agent without waiting for a reply.
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,6 +21,14 @@ pub enum Notice {
         folder: RawPath,
     },
     Unwatch {
+        id: u64,
+    },
+    /// Asks for a sample of what a member uses, every few seconds.
+    StartSampling {
+        id: u64,
+        target: Target,
+    },
+    StopSampling {
         id: u64,
     },
 }
@@ -30,4 +44,9 @@ pub enum Event {
     },
     GpuProcesses(Vec<GpuProcess>),
     GpuClaims(Vec<ForeignClaim>),
+    Sample {
+        id: u64,
+        /// This is `None` if none of the member's processes runs.
+        sample: Option<Sample>,
+    },
 }

@@ -33,7 +33,7 @@ pub mod marker {
     pub const KEEP: &str = "keep";
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub folder: RawPath,
     /// The number that all the member's descendants carry.
@@ -93,6 +93,8 @@ pub struct ProcessStatus {
     /// The machine's uptime when the process ended.
     pub ended: Option<Duration>,
     pub has_timed_out: bool,
+    /// Whether the process failed just after the kernel had killed something for lack of memory.
+    pub follows_memory_kill: bool,
     /// Whether part of the logs could not be written.
     pub has_gap: bool,
     /// These are the sizes of the process's files.

@@ -90,6 +90,7 @@ fn describe_input(input: &Input) -> String {
             format!("rank {rank} of {} reported {} metrics", member(id), metrics.len())
         }
         Input::MetricAmbiguous(id, _) => format!("a metric of {} is ambiguous", member(id)),
+        Input::UsageMeasured(id, _) => format!("the usage of {} was measured", member(id)),
         Input::Released(id, result) => format!("releasing {} {}", member(id), outcome(result)),
         Input::TimedOut(id, _) => format!("{} has reached its time limit", member(id)),
         Input::Checkpointed(id, _) => format!("a checkpoint of {} is stored", member(id)),
@@ -251,7 +252,12 @@ mod tests {
     fn free_text_is_left_out() {
         let secret = || "hunter2".to_owned();
         let member = MemberId { job: JobId(7), index: 0 };
-        let exit = Exit { code: Some(1), at: Timestamp(0), error_line: Some(secret()) };
+        let exit = Exit {
+            code: Some(1),
+            at: Timestamp(0),
+            error_line: Some(secret()),
+            follows_memory_kill: false,
+        };
         let answer = Err(Fault::Denied(secret()));
         for input in [
             Input::Faulted { member, reason: secret(), exit_code: None },

@@ -317,7 +317,8 @@ impl World {
         self.watchdog = Watchdog::default();
         let members = self.scheduler.job(id).into_iter().flat_map(Job::active_members);
         for member in members.map(|member| member.id).collect_vec() {
-            let exit = Exit { code: Some(0), at: self.now, error_line: None };
+            let exit =
+                Exit { code: Some(0), at: self.now, error_line: None, follows_memory_kill: false };
             self.scheduler.handle(Input::Exited { member, process: 0, exit });
         }
     }

@@ -111,6 +111,50 @@ pub fn find(member: &Member) -> Descendants {
     found
 }
 
+/// A member's processes for the purpose of measuring them, so those that have exited are included.
+#[derive(Default)]
+pub struct Tree<'a> {
+    pub supervisors: Vec<&'a Process>,
+    pub processes: Vec<&'a Process>,
+}
+
+/// Finds the trees of many members in one table. Unlike [`find`], it reads no environments.
+pub struct Trees<'a> {
+    all: &'a [Process],
+    children: BTreeMap<i32, Vec<&'a Process>>,
+}
+
+impl<'a> Trees<'a> {
+    pub fn new(all: &'a [Process]) -> Self {
+        let mut children = BTreeMap::<i32, Vec<&Process>>::new();
+        all.iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+        Self { all, children }
+    }
+
+    pub fn of(&self, member: &Member) -> Tree<'a> {
+        let (supervisors, _) = claimed(member);
+        let is_root =
+            |it: &&Process| mark_of(it) == Some(member.mark) || supervisors.contains(&it.pid);
+        let mut pending: Vec<_> = self.all.iter().filter(is_root).collect();
+        let mut seen = BTreeSet::new();
+        let mut tree = Tree::default();
+        while let Some(process) = pending.pop() {
+            let is_foreign = mark_of(process).is_some_and(|mark| mark != member.mark);
+            if is_foreign || !seen.insert(process.pid) {
+                continue;
+            }
+            pending.extend(self.children.get(&process.pid).into_iter().flatten());
+            let is_named = process.name.as_bytes() == SUPERVISOR_NAME.to_bytes();
+            if is_named || supervisors.contains(&process.pid) {
+                tree.supervisors.push(process);
+            } else {
+                tree.processes.push(process);
+            }
+        }
+        tree
+    }
+}
+
 /// Returns whether the claims show that nothing is left, which spares a short job the search.
 pub fn are_known_to_be_gone(member: &Member, process_count: usize) -> bool {
     let is_empty = |index: usize| {

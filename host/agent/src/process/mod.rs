@@ -3,6 +3,7 @@
 pub mod descendants;
 mod hooks;
 mod log;
+mod memory_kills;
 pub mod monitor;
 mod peers;
 pub mod program;

@@ -27,6 +27,8 @@ use crate::{
 pub const STOPPED_CODE: i32 = 143;
 /// This file exists if part of the logs could not be written.
 pub const GAP: &str = "gap";
+/// This file exists if the process failed just after the kernel had killed something for memory.
+pub const MEMORY_KILL: &str = "memory-kill";
 
 /// A supervisor's hold on a process's folder.
 pub struct Recorder {
@@ -144,6 +146,8 @@ pub fn read_status(folder: &Path) -> ProcessStatus {
         let ended = ended.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         status.ended = ended.filter(|_| status.code.is_some() && claim.is_of_this_boot);
         status.has_timed_out = exists(folder.with_file_name(marker::TIMED_OUT));
+        let has_failed = status.code.is_some_and(|code| code != 0);
+        status.follows_memory_kill = has_failed && exists(folder.join(MEMORY_KILL));
     } else if exists(folder.join("outside")) {
         // The process is on a node of an external scheduler.
         status.alive = true;

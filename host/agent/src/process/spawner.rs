@@ -153,7 +153,9 @@ fn prepare(request: Spawn, gpu_claim: Option<ClaimRequest>, wake_fifo: &Path) ->
             (invocation, Some(encode(&program).into()))
         }
     };
+    let is_in_container = matches!(&program, Program::Command(command) if command.keeps_path);
     Ok(Launch {
+        is_in_container,
         member,
         folder,
         wake_fifo: wake_fifo.into(),

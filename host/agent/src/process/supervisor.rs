@@ -26,7 +26,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     descendants::{self, SUPERVISOR_NAME},
-    record::{Recorder, STOPPED_CODE},
+    memory_kills::MemoryKills,
+    record::{MEMORY_KILL, Recorder, STOPPED_CODE},
     running::{ChildSignals, Running},
     table,
     time_limit::Enforcement,
@@ -43,6 +44,7 @@ use crate::{
 const WAKE_INTERVAL: Duration = Duration::from_millis(10);
 /// Without a subreaper, only polling shows that a process group is gone.
 const GROUP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const KILLED_CODE: i32 = 137;
 
 /// What the agent asks of a supervisor. The answer is a `Result`, and then [`FREE`].
 #[derive(Serialize, Deserialize)]
@@ -57,6 +59,7 @@ pub struct Launch {
     pub time_limit: Option<TimeLimit>,
     pub gpu_claim: Option<ClaimRequest>,
     pub snapshots: Option<SnapshotPlan>,
+    pub is_in_container: bool,
 }
 
 /// The byte with which a supervisor says that it can take another process.
@@ -88,6 +91,7 @@ pub fn serve() -> Result {
     while let Ok(launch) = receive::<Launch>(&agent) {
         descendants::set_own_mark(Some(launch.member.mark));
         let gpu_claim = hold_gpus(&launch);
+        let memory_kills = MemoryKills::from_now(launch.is_in_container);
         let started =
             gpu_claim.as_ref().map_err(Failure::clone).and_then(|_| start(&launch, &signals));
         let (started, reply) = match started {
@@ -98,7 +102,7 @@ pub fn serve() -> Result {
         send(&agent, &reply).ok();
         if let Some((recorder, running)) = started {
             let _schedule = launch.snapshots.as_ref().map(|it| Schedule::start(&launch.member, it));
-            supervise(&launch, recorder, running, is_subreaper);
+            supervise(&launch, recorder, running, memory_kills, is_subreaper);
         }
         drop(gpu_claim);
         descendants::set_own_mark(None);
@@ -158,7 +162,13 @@ fn feed(input: &[u8]) -> Result<io::PipeReader> {
 }
 
 /// Returns once the process, its descendants and its logs have all ended.
-fn supervise(launch: &Launch, mut recorder: Recorder, mut running: Running, is_subreaper: bool) {
+fn supervise(
+    launch: &Launch,
+    mut recorder: Recorder,
+    mut running: Running,
+    mut memory_kills: MemoryKills,
+    is_subreaper: bool,
+) {
     let mut limit_at =
         launch.time_limit.as_ref().and_then(|it| Instant::now().checked_add(it.after));
     let mut has_recorded_exit = false;
@@ -169,6 +179,7 @@ fn supervise(launch: &Launch, mut recorder: Recorder, mut running: Running, is_s
         let polls_group = !is_subreaper && running.code().is_some();
         let deadlines = [
             limit_at,
+            Some(memory_kills.next_reading()),
             has_news.then_some(next_wake),
             polls_group.then(|| Instant::now() + GROUP_CHECK_INTERVAL),
         ];
@@ -176,11 +187,15 @@ fn supervise(launch: &Launch, mut recorder: Recorder, mut running: Running, is_s
         let now = Instant::now();
 
         if let Some(code) = running.code().filter(|_| !has_recorded_exit) {
+            if code != 0 && memory_kills.has_recent() && !was_ended_by_us(&launch.member, code) {
+                basic::touch(&launch.folder.join(MEMORY_KILL)).ok();
+            }
             recorder.record_exit(code);
             has_recorded_exit = true;
             limit_at = None;
             has_news = true;
         }
+        memory_kills.forget_old(now);
         if has_recorded_exit && !running.has_open_logs() && !has_recorded_end_of_logs {
             recorder.record_end_of_logs();
             has_recorded_end_of_logs = true;
@@ -208,4 +223,10 @@ fn supervise(launch: &Launch, mut recorder: Recorder, mut running: Running, is_s
             next_wake = now + WAKE_INTERVAL;
         }
     }
+}
+
+/// Returns whether a stop explains this exit code.
+fn was_ended_by_us(member: &Member, code: i32) -> bool {
+    let marker = if code == KILLED_CODE { marker::KILLED } else { marker::STOPPED };
+    member.folder.join(marker).exists()
 }

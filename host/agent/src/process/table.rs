@@ -38,6 +38,11 @@ pub struct Process {
     pub caught_signals: u64,
     /// The soft limit on the resident set, in bytes.
     pub resident_limit: u64,
+    pub resident_pages: u64,
+    /// The CPU time of the process itself, in clock ticks.
+    pub cpu_ticks: u64,
+    /// The CPU time of the children that it has waited for, and of theirs.
+    pub reaped_cpu_ticks: u64,
 }
 
 impl Process {
@@ -102,6 +107,9 @@ fn parse_stat(pid: i32, stat: &str) -> Option<Process> {
         exit_status: number(52).unwrap_or(0) as i32,
         caught_signals: number(34)?,
         resident_limit: number(25)?,
+        resident_pages: number(24).unwrap_or(0),
+        cpu_ticks: number(14).unwrap_or(0) + number(15).unwrap_or(0),
+        reaped_cpu_ticks: number(16).unwrap_or(0) + number(17).unwrap_or(0),
     })
 }
 

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, time::Duration};
 
 use schedhost_core::{
-    ExternalPhase, JobId, LogMetric, MetricFormat, Metrics, Needs, OnLoss, Revision, State,
-    Timestamp,
+    ExternalPhase, JobId, LogMetric, MetricFormat, Metrics, Needs, OnLoss, Revision, Stage, State,
+    Timestamp, Usage,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -147,6 +147,13 @@ impl JobView {
     /// Returns the members of the latest attempt, including those that have stopped.
     pub fn latest_members(&self) -> impl Iterator<Item = &MemberView> {
         self.members.iter().filter(|member| member.attempt == self.attempts.len())
+    }
+
+    /// Returns what the running members use together, as far as that is known.
+    pub fn usage(&self) -> Option<Usage> {
+        let running = self.latest_members().filter(|member| member.stage == Stage::Running);
+        let part = |member: &MemberView| (member.usage.unwrap_or_default(), member.devices.len());
+        Usage::total(&running.map(part).collect::<Vec<_>>()).if_known()
     }
 
     /// Returns how long the latest attempt has run.

@@ -1,6 +1,6 @@
 //! The view of an owned machine.
 
-use schedhost_core::Link;
+use schedhost_core::{Link, Usage};
 use schedhost_ssh::Question;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,8 @@ pub struct MachineView {
     pub gpus: Vec<GpuView>,
     /// Why the machine's GPUs could not be listed.
     pub gpu_fault: Option<String>,
+    /// The CPUs and the memory that this scheduler's jobs use on the machine.
+    pub usage: Option<Usage>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,4 +33,6 @@ pub struct GpuView {
     pub free_share: u32,
     /// The owner of a process that uses the device, and that schedhost did not start.
     pub used_by: Option<String>,
+    /// The use of the whole device, while one of this scheduler's jobs runs on it.
+    pub usage: Option<Usage>,
 }

@@ -1,6 +1,6 @@
 //! The view of a member, which fills one slot of a job on one machine.
 
-use schedhost_core::{Exit, Stage};
+use schedhost_core::{Exit, Stage, Usage};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +23,10 @@ pub struct MemberView {
     /// Whether the member was given up while its machine was unreachable.
     pub lost: bool,
     pub processes: Vec<ProcessView>,
+    /// The latest sample, while the member runs and its machine is connected.
+    pub usage: Option<Usage>,
+    pub mean_usage: Option<Usage>,
+    pub peak_usage: Option<Usage>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,20 +2,32 @@
 
 use std::{env, path::Path, time::SystemTime};
 
-use comfy_table::{Table, presets::NOTHING};
+use comfy_table::{ColumnConstraint, Table, presets::NOTHING};
 use itertools::Itertools;
 use schedhost_core::Timestamp;
 
 use super::terminal::sanitize;
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    table_without(None, header, rows)
+}
+
+/// Formats a table, but leaves out the column that has the heading `hidden`.
+pub fn table_without<const N: usize>(
+    hidden: Option<&str>,
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table
         .load_preset(NOTHING)
         .set_header(header)
         .add_rows(rows.map(|row| row.map(|cell| sanitize(&cell))));
-    for column in table.column_iter_mut() {
+    for (column, heading) in table.column_iter_mut().zip(header) {
         column.set_padding((0, 2));
+        if hidden == Some(heading) {
+            column.set_constraint(ColumnConstraint::Hidden);
+        }
     }
     table.trim_fmt()
 }

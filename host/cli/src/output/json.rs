@@ -5,7 +5,7 @@ use std::io;
 use schedhost_api::views::{
     EventView, GpuView, JobView, MachineView, MemberView, ProcessView, RoleView, RoundView,
 };
-use schedhost_core::{Link, units};
+use schedhost_core::{Link, Usage, units};
 use serde_json::{Value, json};
 
 use super::{format::time, rentals, terminal};
@@ -95,6 +95,20 @@ fn member(member: &MemberView) -> Value {
         "joined": member.joined,
         "lost": member.lost,
         "processes": member.processes.iter().map(process).collect::<Value>(),
+        "usage": {
+            "now": member.usage.map(usage),
+            "mean": member.mean_usage.map(usage),
+            "peak": member.peak_usage.map(usage),
+        },
+    })
+}
+
+fn usage(usage: Usage) -> Value {
+    json!({
+        "cpus": usage.cpus.map(units),
+        "memory_mib": usage.memory_mib,
+        "gpu_percent": usage.gpu_percent,
+        "gpu_memory_mib": usage.gpu_memory_mib,
     })
 }
 
@@ -120,6 +134,8 @@ fn machine(machine: &MachineView) -> Value {
             "memory_mib": gpu.memory_mib,
             "free": units(gpu.free_share),
             "used_by": gpu.used_by,
+            "used_percent": gpu.usage.and_then(|usage| usage.gpu_percent),
+            "used_memory_mib": gpu.usage.and_then(|usage| usage.gpu_memory_mib),
         })
     };
     let reason = match &machine.link {
@@ -135,6 +151,8 @@ fn machine(machine: &MachineView) -> Value {
         "free_cpus": machine.free_cpus,
         "memory_mib": machine.memory_mib,
         "free_memory_mib": machine.free_memory_mib,
+        "used_cpus": machine.usage.and_then(|usage| usage.cpus).map(units),
+        "used_memory_mib": machine.usage.and_then(|usage| usage.memory_mib),
         "gpus": machine.gpus.iter().map(gpu).collect::<Value>(),
     })
 }

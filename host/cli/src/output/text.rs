@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 use schedhost_api::views::{EventView, GpuView, JobView, MachineView, MemberView, RoleView};
-use schedhost_core::{Level, Link, Stage, WHOLE, dollars, format_duration};
+use schedhost_core::{Level, Link, Stage, State, WHOLE, dollars, format_duration};
 use schedhost_fleet::command_line;
 use schedhost_runtime::now;
 
 use super::{
-    format::{fields, path, table},
+    format::{fields, path, table_without},
     rentals,
     terminal::sanitize,
 };
@@ -77,10 +77,13 @@ pub fn ranked_jobs_table(jobs: &[JobView], metric: Option<&str>) -> String {
             job.latest_members().map(|member| &member.machine).unique().join(","),
             cost(job).unwrap_or_default(),
             job.tags.join(","),
+            job.usage().map(|usage| usage.to_string()).unwrap_or_default(),
             console::truncate_str(&note, 80, "…").into_owned(),
         ]
     };
-    table(["ID", "NAME", "STATE", "TIME", "MACHINES", "COST", "TAGS", "NOTE"], jobs.iter().map(row))
+    let header = ["ID", "NAME", "STATE", "TIME", "MACHINES", "COST", "TAGS", "USAGE", "NOTE"];
+    let hidden = jobs.iter().all(|job| job.state != State::Running).then_some("USAGE");
+    table_without(hidden, header, jobs.iter().map(row))
 }
 
 pub fn machines_table(machines: &[MachineView]) -> String {
@@ -94,6 +97,7 @@ pub fn machines_table(machines: &[MachineView]) -> String {
                 "unreachable".into(),
                 String::new(),
                 String::new(),
+                String::new(),
                 why.clone(),
             ];
         }
@@ -101,10 +105,12 @@ pub fn machines_table(machines: &[MachineView]) -> String {
         let memory =
             format!("{} of {} GiB", machine.free_memory_mib / 1024, machine.memory_mib / 1024);
         let gpus = machine.gpus.iter().map(gpu).chain(machine.gpu_fault.clone()).join("\n");
-        [name, address, "up".into(), cpus, memory, gpus]
+        let usage = machine.usage.map(|usage| usage.to_string()).unwrap_or_default();
+        [name, address, "up".into(), cpus, memory, usage, gpus]
     };
-    let header = ["NAME", "ADDRESS", "STATE", "FREE CPUS", "FREE MEMORY", "GPUS"];
-    table(header, machines.iter().map(row))
+    let header = ["NAME", "ADDRESS", "STATE", "FREE CPUS", "FREE MEMORY", "USAGE", "GPUS"];
+    let hidden = machines.iter().all(|machine| machine.usage.is_none()).then_some("USAGE");
+    table_without(hidden, header, machines.iter().map(row))
 }
 
 fn gpu(gpu: &GpuView) -> String {
@@ -114,7 +120,8 @@ fn gpu(gpu: &GpuView) -> String {
         (None, 0) => "ours".into(),
         (None, share) => format!("{}% free", share * 100 / WHOLE),
     };
-    format!("{}: {}, {} MiB, {state}", gpu.index, gpu.model, gpu.memory_mib)
+    let usage = gpu.usage.map(|usage| format!(" ({usage})")).unwrap_or_default();
+    format!("{}: {}, {} MiB, {state}{usage}", gpu.index, gpu.model, gpu.memory_mib)
 }
 
 pub fn details(job: &JobView) -> String {
@@ -187,7 +194,13 @@ fn member(job: &JobView, member: &MemberView) -> String {
         (Stage::Stopping, _) => "stopping".into(),
     };
     let folder = member.folder.as_ref().map(|folder| format!("\n  in {folder}"));
-    format!("{} on {}{devices}: {state}{}", member.name, member.machine, folder.unwrap_or_default())
+    let details = folder.unwrap_or_default() + &usage_lines(member);
+    format!("{} on {}{devices}: {state}{details}", member.name, member.machine)
+}
+
+fn usage_lines(member: &MemberView) -> String {
+    let lines = [("now", member.usage), ("mean", member.mean_usage), ("peak", member.peak_usage)];
+    lines.into_iter().filter_map(|(name, usage)| Some(format!("\n  {name:<4} {}", usage?))).join("")
 }
 
 fn cost(job: &JobView) -> Option<String> {

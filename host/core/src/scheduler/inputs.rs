@@ -63,6 +63,9 @@ pub(super) fn route(
             driver.update(member.job, |job| reports::metrics_reported(job, member, rank, metrics));
         }
         Input::MetricAmbiguous(id, name) => driver.metric_ambiguous(id.job, name),
+        Input::UsageMeasured(id, summary) => {
+            driver.update(id.job, |job| reports::usage_measured(job, id, summary));
+        }
         Input::Checkpointed(id, at) => {
             driver.update(id.job, |job| reports::checkpointed(job, id, at));
         }

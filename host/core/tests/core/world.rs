@@ -149,7 +149,8 @@ impl World {
 
     /// Ends a member's process without telling the host. Returns the input that would report it.
     pub fn exit_unseen(&mut self, member: MemberId, code: i32) -> Input {
-        let exit = Exit { code: Some(code), at: self.now, error_line: None };
+        let exit =
+            Exit { code: Some(code), at: self.now, error_line: None, follows_memory_kill: false };
         Input::Exited { member, process: 0, exit: self.exits.entry(member).or_insert(exit).clone() }
     }
 

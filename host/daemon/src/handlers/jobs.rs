@@ -12,8 +12,11 @@ use schedhost_runtime::StateFolder;
 use schedhost_store::Store;
 
 use crate::{
-    error::Result, records::Records, scheduler::RunningScheduler, selection::select,
-    views::job::JobViews,
+    error::Result,
+    records::Records,
+    scheduler::RunningScheduler,
+    selection::select,
+    views::{job::JobViews, usage},
 };
 
 pub(crate) async fn list(scheduler: Arc<RunningScheduler>, request: ListJobs) -> Result<JobPage> {
@@ -24,6 +27,9 @@ pub(crate) async fn list(scheduler: Arc<RunningScheduler>, request: ListJobs) ->
         for (job, reason) in unended.into_iter().zip(scheduler.engine.why_waiting(ids).await?) {
             job.reason = reason;
         }
+    }
+    if page.jobs.iter().any(|job| job.activity.is_some()) {
+        usage::add_to_jobs(&mut page.jobs, scheduler.engine.usage().await?);
     }
     Ok(page)
 }

@@ -166,6 +166,9 @@ fn member(job: &Job, member: &Member) -> MemberView {
         joined: member.joined,
         lost: member.lost,
         processes: member.processes.iter().map(process).collect(),
+        usage: None,
+        mean_usage: member.usage.and_then(|summary| summary.mean().if_known()),
+        peak_usage: member.usage.and_then(|summary| summary.peak().if_known()),
     }
 }
 

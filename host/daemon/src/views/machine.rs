@@ -4,15 +4,18 @@ use schedhost_api::views::{GpuView, MachineView};
 use schedhost_core::{Device, units};
 use schedhost_runtime::MachineStatus;
 
-pub(crate) fn view(MachineStatus { view, spec, question }: MachineStatus) -> MachineView {
+use super::usage::add_to_machine;
+
+pub(crate) fn view(MachineStatus { view, spec, question, usage }: MachineStatus) -> MachineView {
     let gpu = |device: &Device| GpuView {
         index: device.index,
         model: device.model.clone(),
         memory_mib: device.memory_mib,
         free_share: view.free_share(device.index),
         used_by: view.foreign.get(&device.index).cloned(),
+        usage: None,
     };
-    MachineView {
+    let mut machine = MachineView {
         name: view.name.clone(),
         ssh: spec.destination().map(String::from),
         link: view.link.clone(),
@@ -23,5 +26,8 @@ pub(crate) fn view(MachineStatus { view, spec, question }: MachineStatus) -> Mac
         free_memory_mib: view.free_memory_mib(),
         gpus: view.capacity.devices.iter().map(gpu).collect(),
         gpu_fault: view.capacity.gpu_fault.clone(),
-    }
+        usage: None,
+    };
+    add_to_machine(&mut machine, &usage);
+    machine
 }

@@ -4,3 +4,4 @@ pub(crate) mod history;
 pub(crate) mod job;
 pub(crate) mod machine;
 pub(crate) mod rental;
+pub(crate) mod usage;

@@ -118,7 +118,10 @@ impl Step<'_> {
             if is_ours && let Some(code) = status.code {
                 process.copy_remaining_logs(&logs, Process::FINAL_OUTPUT_TIMEOUT).await?;
                 let error_line = logs.error_line();
-                let headline = format!("{} failed with code {code}", self.activity);
+                let mut headline = format!("{} failed with code {code}", self.activity);
+                if status.follows_memory_kill {
+                    headline += ", just after the machine killed a process for lack of memory";
+                }
                 let message = with_error_line(&headline, error_line.as_deref());
                 return Err(Error::new(ErrorKind::CommandFailed { code, error_line }, message));
             }

@@ -9,7 +9,7 @@ use schedhost_core::{Job, Level, Metrics, Round, Timestamp, counted, dollars, fo
 use super::{
     curves,
     elements::{MAX_METRICS, badge, date, figure, truncation_note},
-    lanes, rentals,
+    lanes, rentals, usage,
 };
 use crate::{
     History, format,
@@ -39,6 +39,7 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
         (figures(history, &timeline, now))
         (lanes::timeline(&timeline))
         (lanes::phases(&timeline))
+        (usage::section(history.job))
         (rentals::section(history.rentals, now))
         @if !shown.is_empty() {
             section {

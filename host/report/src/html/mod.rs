@@ -7,6 +7,7 @@ mod job;
 mod lanes;
 mod rentals;
 mod sweep;
+mod usage;
 
 use schedhost_core::{Timestamp, counted};
 

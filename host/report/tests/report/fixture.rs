@@ -63,6 +63,7 @@ impl Run {
             processes: Vec::new(),
             joined: false,
             lost: false,
+            usage: None,
         });
         id
     }

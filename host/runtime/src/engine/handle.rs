@@ -11,7 +11,7 @@ use std::{
 use futures::future::join_all;
 use schedhost_api::{Configuration, SessionCredentials, requests::Teardown};
 use schedhost_core::{Accounts, Budget, JobId, JobSpec, PluginRef, Signal, Submission};
-use schedhost_fleet::Variables;
+use schedhost_fleet::{LiveUsage, Variables};
 use tokio::{
     sync::{oneshot, watch},
     time::timeout,
@@ -144,6 +144,12 @@ impl EngineHandle {
     /// Returns, for each of these jobs in turn, why it waits.
     pub async fn why_waiting(&self, ids: Vec<JobId>) -> Result<Vec<Option<String>>> {
         self.call(|controller| ids.into_iter().map(|id| controller.why_waiting(id)).collect()).await
+    }
+
+    /// Returns what each running member uses.
+    pub async fn usage(&self) -> Result<Vec<LiveUsage>> {
+        let machines = self.call(|controller| controller.connected_machines()).await?;
+        Ok(machines.iter().flat_map(|machine| machine.usage()).collect())
     }
 
     pub async fn machines(&self) -> Result<Vec<MachineStatus>> {

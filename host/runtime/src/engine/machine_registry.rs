@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{CloudSpec, Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
-use schedhost_fleet::{Access, Login, Machine, MachineEvent, MachineSpec};
+use schedhost_fleet::{Access, LiveUsage, Login, Machine, MachineEvent, MachineSpec};
 use schedhost_ssh::{Answers, Question};
 use schedhost_store::{Store, settings::MachineOrigin};
 use tokio::time::sleep;
@@ -31,6 +31,7 @@ pub struct MachineStatus {
     pub spec: MachineSpec,
     /// The question that a person must answer before the machine accepts the login.
     pub question: Option<schedhost_ssh::Question>,
+    pub usage: Vec<LiveUsage>,
 }
 
 const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(30);
@@ -330,6 +331,11 @@ impl MachineRegistry {
                     .connected
                     .get(&view.name)
                     .and_then(|connected| connected.question.clone()),
+                usage: self
+                    .connected
+                    .get(&view.name)
+                    .map(|it| it.machine.usage())
+                    .unwrap_or_default(),
             })
         };
         scheduler.machines().filter(|view| !view.reserved).filter_map(status).collect()

@@ -66,7 +66,12 @@ impl HostFiles {
         let at = now().before(status.ended.map(|ended| ended.elapsed()).unwrap_or_default());
         let has_failed = status.code != Some(0);
         let error_line = has_failed.then(|| self.logs(process).error_line()).flatten();
-        Exit { code: status.code, at, error_line }
+        Exit {
+            code: status.code,
+            at,
+            error_line,
+            follows_memory_kill: has_failed && status.follows_memory_kill,
+        }
     }
 
     pub fn checkpoints(&self) -> PathBuf {

@@ -22,6 +22,7 @@ mod record;
 mod reporter;
 mod secrets;
 mod stop;
+mod usage;
 
 use std::sync::Arc;
 
@@ -132,8 +133,12 @@ impl MemberRunner {
         external_commands: ExternalCommands,
     ) {
         let workspace = self.workspaces.open().await;
-        if let Err(error) = self.execution(&workspace).run(round_requests, external_commands).await
-        {
+        let execution = self.execution(&workspace);
+        let outcome = tokio::select! {
+            outcome = execution.run(round_requests, external_commands) => outcome,
+            never = usage::keep_sampling(&self.record, &workspace, &self.reporter) => never,
+        };
+        if let Err(error) = outcome {
             self.reporter.fault(&error);
         }
     }

@@ -17,6 +17,26 @@ record! {
         launched: Option<Timestamp>,
         joined: bool,
         lost: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        usage: Option<UsageSummary>,
+    }
+}
+
+record! {
+    struct UsageSummary for domain::UsageSummary {
+        cpus: Statistic,
+        memory_mib: Statistic,
+        gpu_percent: Statistic,
+        gpu_memory_mib: Statistic,
+        has_warned: bool,
+    }
+}
+
+record! {
+    struct Statistic for domain::Statistic {
+        count: u64,
+        sum: u64,
+        peak: u32,
     }
 }
 
@@ -95,5 +115,7 @@ record! {
         code: Option<i32>,
         at: Timestamp,
         last_words as error_line: Option<String>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        follows_memory_kill: bool,
     }
 }

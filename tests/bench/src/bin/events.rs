@@ -98,7 +98,8 @@ impl Host {
 
     fn end_oldest(&mut self) -> Result<()> {
         let member = self.running.pop_front().context("nothing runs")?;
-        let exit = Exit { code: Some(0), at: self.now, error_line: None };
+        let exit =
+            Exit { code: Some(0), at: self.now, error_line: None, follows_memory_kill: false };
         self.send_input("a process exits", Input::Exited { member, process: 0, exit })?;
         self.carry_out()
     }

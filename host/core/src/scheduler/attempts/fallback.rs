@@ -55,7 +55,12 @@ fn has_crashed(attempt: &Attempt) -> bool {
     let Some(ending) = attempt.ending().filter(|_| attempt.launched.is_some()) else {
         return false;
     };
-    let exit = Exit { code: ending.exit_code, at: ending.at, error_line: None };
+    let exit = Exit {
+        code: ending.exit_code,
+        at: ending.at,
+        error_line: None,
+        follows_memory_kill: false,
+    };
     ending.outcome == Outcome::Failed && !exit.is_kill()
 }
 

@@ -1,8 +1,8 @@
-//! Records what members report about their set-up, their checkpoints and their metrics.
+//! Records what members report about their set-up, their checkpoints, metrics and usage.
 
 use crate::{
     Ending, Job, Member, MemberId, MetricPoint, Metrics, Reason, Stage, Timestamp, Trial,
-    WorkspaceInfo,
+    UsageSummary, WorkspaceInfo,
     scheduler::job_handle::{JobHandle, Next},
 };
 
@@ -46,6 +46,13 @@ pub fn checkpointed(job: &mut JobHandle, id: MemberId, at: Timestamp) -> Next {
     {
         attempt.saved = attempt.saved.max(Some(at));
         attempt.accept_save_of(id.index);
+    }
+    Next::Wait
+}
+
+pub fn usage_measured(job: &mut JobHandle, id: MemberId, summary: UsageSummary) -> Next {
+    if job.member(id).is_some_and(|member| member.stage != Stage::Released) {
+        job.edit().members[id.index].usage = Some(summary);
     }
     Next::Wait
 }

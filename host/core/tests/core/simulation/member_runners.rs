@@ -289,7 +289,8 @@ impl World {
         let metrics = Metrics::from([("token".into(), token as f64)]);
         self.send_input(Input::Reported { member, rank, metrics });
         let at = if code.is_some() { at } else { self.now };
-        let exit = Exit { code, at, error_line: Some(format!("#{token}#")) };
+        let exit =
+            Exit { code, at, error_line: Some(format!("#{token}#")), follows_memory_kill: false };
         self.send_input(Input::Exited { member, process: 0, exit });
     }
 

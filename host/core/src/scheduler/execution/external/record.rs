@@ -150,7 +150,7 @@ fn record_ending(job: &mut JobHandle, id: MemberId, status: ExternalStatus) -> E
     let now = job.now();
     let title = title(job);
     let code = if phase == ExternalPhase::Succeeded { Some(0) } else { exit_code };
-    let exit = Exit { code, at: now, error_line };
+    let exit = Exit { code, at: now, error_line, follows_memory_kill: false };
     let mut rank = None;
     for (index, process) in job.edit().members[id.index].processes.iter_mut().enumerate() {
         if code.is_some() && (exit.is_success() || index == failed_process.unwrap_or(0)) {
