@@ -97,7 +97,8 @@ async fn a_client_uploads_submits_and_downloads_without_the_cli() {
         json!({ "command": "cat input.txt; cp input.txt copy.txt", "outputs": ["copy.txt"] });
     let request = submission(&world, &mut client, keys).await;
     let job = client.call(&request).await.unwrap().jobs[0];
-    watch_until(&world, Watch { jobs: vec![job], after: None }, JobView::has_ended).await;
+    watch_until(&world, Watch { jobs: vec![job], after: None, logs: false }, JobView::has_ended)
+        .await;
     assert_eq!(world.job("remote")["state"], "succeeded");
 
     let logs = client.call(&ListLogs { jobs: vec![job], tail: None }).await.unwrap();
@@ -186,7 +187,7 @@ async fn a_cursor_resumes_the_event_stream_on_the_next_daemon() {
     let first_daemon = world.serve();
     world.detach(&["--retries", "1"], &format!("touch @OUT@/begun; {GATE}; exit 3"));
     world.await_file("begun");
-    let watch = |after| Watch { jobs: vec![JobId(1)], after };
+    let watch = |after| Watch { jobs: vec![JobId(1)], after, logs: false };
     let (early, cursor) = watch_until(&world, watch(None), |job| job.activity.is_some()).await;
     world.ok(&["stop"]);
     first_daemon.finish().exits(0);

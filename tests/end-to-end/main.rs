@@ -26,6 +26,7 @@ mod launchers;
 mod left_out;
 mod limits;
 mod local_sgd;
+mod log_following;
 mod machine_environment;
 mod main_job;
 mod manual;

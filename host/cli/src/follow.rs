@@ -11,7 +11,7 @@ use rustix::process::{self, getpid, kill_process};
 use schedhost_api::{
     ClientError, Update,
     requests::{SignalJobs, Watch},
-    views::{EventView, JobView, RoundView},
+    views::{EventView, JobView, LogView, RoundView},
 };
 use schedhost_core::{JobId, Signal, Stage, Timestamp};
 use schedhost_runtime::now;
@@ -39,11 +39,19 @@ pub struct Halted(String);
 pub trait Observer {
     /// Receives a job whenever it changes. The last time is when it has ended.
     async fn job(&mut self, job: &JobView) -> Result<()>;
-    /// This is called ten times a second.
-    async fn tick(&mut self) -> Result<()>;
     /// Returns whether following should stop early, as when the output pipe has closed.
     fn should_stop(&self) -> bool;
 
+    /// Returns whether [`log`](Self::log) is to be called.
+    fn wants_logs(&self) -> bool {
+        false
+    }
+    /// Receives a log whenever it grows, and all logs again after a reconnection.
+    async fn log(&mut self, _: &JobView, _: LogView) -> Result<()> {
+        Ok(())
+    }
+    /// This is called ten times a second, for animation.
+    fn tick(&mut self) {}
     fn event(&mut self, _: &JobView, _: &EventView) {}
     fn round(&mut self, _: &JobView, _: &RoundView) {}
     fn waiting(&mut self, _: &JobView, _why: &str) {}
@@ -95,7 +103,7 @@ impl Follower {
         observer: &mut impl Observer,
     ) -> Result<Followed> {
         let mut state = FollowState::new(jobs);
-        let mut updates = session.watch(&state.watch_request()).await?;
+        let mut updates = session.watch(&state.watch_request(observer)).await?;
         let mut suspend = unix::signal(SignalKind::from_raw(process::Signal::TSTP.as_raw()))?;
         let mut ticks = interval_of(TICK);
         let mut explain_ticks = interval_of(EXPLAIN_INTERVAL);
@@ -114,14 +122,10 @@ impl Follower {
                 Wake::Update(Ok(update)) => state.apply(update, self.since, observer).await?,
                 Wake::Update(Err(ClientError::Closed)) => {
                     session.reattach().await?;
-                    updates = session.watch(&state.watch_request()).await?;
+                    updates = session.watch(&state.watch_request(observer)).await?;
                 }
                 Wake::Update(Err(error)) => return Err(error.into()),
-                Wake::Tick => {
-                    observer.tick().await?;
-                    // A slow tick must not be followed by another at once, or updates would pile up.
-                    ticks.reset();
-                }
+                Wake::Tick => observer.tick(),
                 Wake::ExplainWait => state.explain_wait(session, observer).await?,
                 // A suspended daemon would freeze every terminal's jobs, so this one hands over.
                 Wake::Suspend => {
@@ -155,8 +159,8 @@ impl FollowState {
         self.unended.iter().copied().collect()
     }
 
-    fn watch_request(&self) -> Watch {
-        Watch { jobs: self.unended_ids(), after: self.cursor }
+    fn watch_request(&self, observer: &impl Observer) -> Watch {
+        Watch { jobs: self.unended_ids(), after: self.cursor, logs: observer.wants_logs() }
     }
 
     /// Records an update and passes it to the observer. Events and rounds that a new daemon repeats
@@ -179,6 +183,13 @@ impl FollowState {
                         self.unended.remove(&job.id);
                     }
                     observer.job(job).await?;
+                }
+            }
+            Update::Log(log) => {
+                if let Some(job) = self.jobs.get(&log.job)
+                    && self.unended.contains(&job.id)
+                {
+                    observer.log(job, log).await?;
                 }
             }
             Update::Event { job: id, event } => {

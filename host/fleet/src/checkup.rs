@@ -68,6 +68,7 @@ impl Checkup {
             inputs: &Inputs::default(),
             waits_for_host: false,
             logs: Path::new(""),
+            log_listener: None,
             note: &|_, _| {},
         };
         prepare::bare(workspace.folder(), &request).await?;

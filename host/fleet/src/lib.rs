@@ -44,7 +44,7 @@ pub use error::{Error, ErrorKind};
 pub use exchange::{Attachment, Exchange};
 pub use forward::Forward;
 pub use lease::LeaseTerms;
-pub use logs::Logs;
+pub use logs::{LogListener, Logs};
 pub use machine::{Machine, MachineEvent};
 pub use member::retired_path;
 pub use monitor::{Status, Watch};

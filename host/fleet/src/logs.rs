@@ -4,9 +4,13 @@ use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use crate::{error::sanitize, failure_line};
+
+/// Receives the path and the new size of a log's copy, after each append to it.
+pub type LogListener = Arc<dyn Fn(&Path, u64) + Send + Sync>;
 
 /// Where on the host a process's logs are copied to.
 #[derive(Clone, Debug)]

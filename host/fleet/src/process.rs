@@ -8,7 +8,7 @@ use schedhost_protocol::{
 };
 use schedhost_snapshot::DiskGuard;
 
-use crate::{Error, Exchange, Logs, Machine, Mask, Secrets, Status, Watch};
+use crate::{Error, Exchange, LogListener, Logs, Machine, Mask, Secrets, Status, Watch};
 
 /// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
 ///
@@ -23,6 +23,7 @@ pub struct Process {
     folder: String,
     mask: Mask,
     max_log: u64,
+    listener: Option<LogListener>,
 }
 
 impl Process {
@@ -30,7 +31,7 @@ impl Process {
     pub const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
 
     pub(crate) fn new(machine: Arc<Machine>, folder: String, max_log: u64) -> Self {
-        Self { machine, folder, mask: Mask::default(), max_log }
+        Self { machine, folder, mask: Mask::default(), max_log, listener: None }
     }
 
     pub(crate) fn folder(&self) -> &str {
@@ -45,6 +46,11 @@ impl Process {
     /// Masks `secrets` in the copies of the process's logs.
     pub fn masking(self, secrets: &Secrets) -> Self {
         Self { mask: Mask::of(secrets.values()), ..self }
+    }
+
+    /// Tells `listener` whenever a copy of the process's logs grows.
+    pub fn notifying(self, listener: Option<LogListener>) -> Self {
+        Self { listener, ..self }
     }
 
     pub fn watch(&self) -> Watch {
@@ -109,15 +115,23 @@ impl Process {
                     piece.splice((self.max_log - offset) as usize.., CUT_NOTICE.bytes());
                 }
                 offset += append(copy, &piece)?;
+                self.announce(copy, offset);
             }
             if offset == self.max_log + CUT_NOTICE.len() as u64
                 && !status.alive
                 && size > self.max_log
             {
-                append(copy, &self.ending(name, size).await?)?;
+                offset += append(copy, &self.ending(name, size).await?)?;
+                self.announce(copy, offset);
             }
         }
         Ok(())
+    }
+
+    fn announce(&self, copy: &Path, size: u64) {
+        if let Some(listener) = &self.listener {
+            listener(copy, size);
+        }
     }
 
     /// Returns the last whole lines of a log whose copy was cut.

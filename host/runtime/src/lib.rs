@@ -10,6 +10,7 @@ mod endings;
 mod engine;
 mod label_prefix;
 mod launch;
+mod log_growth;
 mod log_metrics;
 mod member;
 mod models;
@@ -29,6 +30,7 @@ pub use engine::{
 };
 pub use label_prefix::LabelPrefix;
 pub use launch::{plan, plan_delegated};
+pub use log_growth::{LogGrowth, LogSubscription};
 pub use log_metrics::{Curves, curves};
 pub use plugins::{Plugins, sandbox};
 use schedhost_core::Timestamp;

@@ -2,7 +2,9 @@
 
 use std::{
     ffi::OsStr,
-    path::PathBuf,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     time::{Duration, Instant},
 };
@@ -73,6 +75,12 @@ pub fn offline(program: impl AsRef<OsStr>) -> Command {
     command.args(["--net", "sh", "-c", r#"PATH=$PATH:/usr/sbin ip link set lo up && exec "$@""#]);
     command.arg("offline").arg(program);
     command
+}
+
+/// Writes a file of random bytes, which no compression can shrink.
+pub fn write_random_file(path: &Path, bytes: u64) -> Result<()> {
+    io::copy(&mut File::open("/dev/urandom")?.take(bytes), &mut File::create(path)?)?;
+    Ok(())
 }
 
 /// Runs `command` and returns its standard output, or an error if the command fails.

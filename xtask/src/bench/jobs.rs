@@ -42,7 +42,7 @@ pub fn run(harness: &mut Harness, &Options { jobs, runs }: &Options) -> Result<(
     )?;
     let [peer, here, remote] =
         times.map(|time| Figure::Of(jobs as f64 / time.as_secs_f64(), "jobs/s"));
-    for (place, ours, share) in [("on this machine", here, 1.0), ("over SSH", remote, 0.5)] {
+    for (place, ours, share) in [("on this machine", here, 2.0), ("over SSH", remote, 1.0)] {
         let work = format!("{jobs} no-op jobs {place}");
         harness.record(Row::new(work, ours, ("HyperQueue", peer), Target::AtLeast(share)));
     }

@@ -6,11 +6,13 @@ mod harness;
 mod history;
 mod idle;
 mod jobs;
+mod logs;
 mod project;
 mod rerun;
 mod rounds;
 mod row;
 mod simulate;
+mod sync;
 
 use std::{path::PathBuf, process::Command};
 
@@ -36,7 +38,7 @@ enum Bench {
     /// Rounds of 1 MB over SSH, against Flower
     SmallRounds,
     /// The host's peak memory with 2 workers and with 16
-    Memory,
+    Memory(rounds::memory::Options),
     /// The same with a model over 4 GiB, which takes 26 GB of disk
     LargeModel,
     /// Averaging with burn, against a plain loop
@@ -51,6 +53,10 @@ enum Bench {
     Jobs(jobs::Options),
     /// The start of an unchanged project over SSH, against rsync and ssh
     Rerun,
+    /// The first sync of 50,000 small files, and of one 1 GB file, over SSH, against rsync
+    Sync(sync::Options),
+    /// The time from a job's write to `logs -f`, on this machine, over SSH and during an upload
+    Logs(logs::Options),
     /// One event with 100,000 jobs queued and 1,000 machines
     Events,
     /// `ps` with 10,000 finished jobs, and `--help`, against SkyPilot
@@ -58,7 +64,7 @@ enum Bench {
     /// `ps`, `show`, `logs` and `run` with 1,000,000 finished jobs, against 1,000
     History(history::Options),
     /// The host's CPU and memory with 200 SSH machines that each run a job
-    Idle,
+    Idle(idle::Options),
     /// Time each placement policy on a trace, and on ten times its jobs at the same load
     Simulate(simulate::Options),
     /// Measure how much of their time unequal workers train, with and without `round_time`
@@ -73,7 +79,7 @@ impl Bench {
         vec![
             Self::Rounds(defaults()),
             Self::SmallRounds,
-            Self::Memory,
+            Self::Memory(defaults()),
             Self::LargeModel,
             Self::Average,
             Self::Compression,
@@ -81,10 +87,12 @@ impl Bench {
             Self::Accuracy,
             Self::Jobs(defaults()),
             Self::Rerun,
+            Self::Sync(defaults()),
+            Self::Logs(defaults()),
             Self::Events,
             Self::Commands,
             Self::History(defaults()),
-            Self::Idle,
+            Self::Idle(defaults()),
         ]
     }
 
@@ -92,7 +100,7 @@ impl Bench {
         match self {
             Self::Rounds(options) => rounds::speed::large(harness, options),
             Self::SmallRounds => rounds::speed::small(harness),
-            Self::Memory => rounds::memory::many_workers(harness),
+            Self::Memory(options) => rounds::memory::many_workers(harness, options),
             Self::LargeModel => rounds::memory::large_model(harness),
             Self::Average => rounds::average(harness),
             Self::Compression => rounds::link::bytes(harness),
@@ -100,10 +108,12 @@ impl Bench {
             Self::Accuracy => rounds::link::accuracy(harness),
             Self::Jobs(options) => jobs::run(harness, options),
             Self::Rerun => rerun::run(harness),
+            Self::Sync(options) => sync::run(harness, options),
+            Self::Logs(options) => logs::run(harness, options),
             Self::Events => events::run(harness),
             Self::Commands => commands::run(harness),
             Self::History(options) => history::run(harness, options),
-            Self::Idle => idle::run(harness),
+            Self::Idle(options) => idle::run(harness, options),
             Self::Simulate(options) => simulate::run(harness, options),
             Self::Stragglers => local_sgd(harness, "stragglers"),
             Self::Revocations => local_sgd(harness, "revocations"),

@@ -1,14 +1,14 @@
 //! A temporary project and home folder for one benchmark.
 
 use std::{
-    fs,
+    fs::{self, File},
     path::{Path, PathBuf},
-    process::Command,
+    process::{Child, Command, Stdio},
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
-use schedhost_test_support::sshd::Sshd;
+use schedhost_test_support::{sshd::Sshd, wait};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -18,6 +18,21 @@ use crate::tools;
 pub struct Project {
     binary: PathBuf,
     root: TempDir,
+}
+
+/// A command that runs beside the benchmark, and is killed when dropped.
+pub struct Background(pub Child);
+
+impl Background {
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
 }
 
 impl Project {
@@ -44,6 +59,16 @@ impl Project {
         command.env("XDG_CACHE_HOME", tools::target_folder()?.join("tmp"));
         command.env_remove("SCHEDHOST_STATE_DIR");
         Ok(command)
+    }
+
+    /// Starts a scheduler, and waits until it serves.
+    pub fn serve(&self) -> Result<Background> {
+        let log = self.home().join("serve.log");
+        let mut serve = self.command("serve")?;
+        let scheduler = Background(serve.stdin(Stdio::null()).stderr(File::create(&log)?).spawn()?);
+        let has_begun = || fs::read_to_string(&log).is_ok_and(|text| text.contains("Serving"));
+        wait::until("the scheduler serves", has_begun);
+        Ok(scheduler)
     }
 
     /// Times the whole of a `run`, and checks that it leaves `count` successes on record.

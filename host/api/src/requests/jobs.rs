@@ -56,6 +56,9 @@ pub struct Watch {
     pub jobs: Vec<JobId>,
     /// Only events with higher numbers are sent.
     pub after: Option<u64>,
+    /// Whether the jobs' logs are listed, and each is sent again whenever it grows.
+    #[serde(default)]
+    pub logs: bool,
 }
 
 /// Sends a signal to jobs. A signal that cancels them is on disk when the response comes, and any

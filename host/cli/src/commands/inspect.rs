@@ -117,14 +117,16 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
         let selection = Selection::of(jobs.iter().map(|job| job.id));
         let (session, jobs) = reattach(folder, &selection).await?;
         let mut follower = Follower::read_only()?;
-        let follow =
-            async |session: &mut Session| follower.follow(session, jobs, &mut printer).await;
+        let follow = async |session: &mut Session| {
+            printer.print_existing(&jobs).await?;
+            follower.follow(session, jobs, &mut printer).await
+        };
         session.close_after(follow).await?.signal
     } else {
-        printer.add(&jobs).await?;
+        printer.print_existing(&jobs).await?;
         None
     };
-    printer.finish().await?;
+    printer.finish();
     Ok(signals::exit_status(interruption))
 }
 

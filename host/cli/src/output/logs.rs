@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use futures::TryStreamExt;
+use indexmap::IndexMap;
 use line_printer::{LinePrinter, Pipe};
 use schedhost_api::{
     Client, ClientError,
@@ -39,21 +40,18 @@ pub struct LogOptions {
 pub struct LogPrinter {
     connection: Connection,
     options: LogOptions,
-    /// The jobs whose logs have not been printed to their end.
-    jobs: BTreeMap<JobId, JobLogs>,
+    /// The logs of each job that has not been seen to end, by path, in the order of their arrival.
+    jobs: BTreeMap<JobId, IndexMap<String, Log>>,
     is_pipe_closed: bool,
 }
 
-struct JobLogs {
-    job: JobView,
-    /// The logs that are being printed, by path.
-    logs: BTreeMap<String, Log>,
-}
-
 struct Log {
-    /// How many of the log's bytes have been printed or skipped.
+    view: LogView,
+    /// How many of the log's bytes have been printed or skipped. It is kept here and not in the
+    /// daemon, so that no byte is lost or repeated when another daemon takes over.
     offset: u64,
-    printer: LinePrinter,
+    /// This is `None` until the log is known to be one of the chosen logs.
+    printer: Option<LinePrinter>,
 }
 
 impl LogPrinter {
@@ -68,123 +66,133 @@ impl LogPrinter {
         self.options.is_raw(job)
     }
 
-    /// Begins to print some jobs, with what their logs have so far.
-    pub async fn add(&mut self, jobs: &[JobView]) -> Result<()> {
-        for job in jobs {
-            self.jobs.insert(job.id, JobLogs { job: job.clone(), logs: BTreeMap::new() });
-        }
-        let ids = jobs.iter().map(|job| job.id).collect();
-        self.print(ListLogs { jobs: ids, tail: self.options.tail }).await
-    }
-
-    /// Prints the output that has arrived, including each log's unfinished last line.
-    pub async fn finish(mut self) -> Result<()> {
-        self.tick().await?;
-        for mut log in self.jobs.into_values().flat_map(|job| job.logs.into_values()) {
-            log.printer.finish();
-        }
-        Ok(())
-    }
-
-    /// Returns the text of a progress bar that one of the job's processes is redrawing.
-    pub fn redrawn_line(&self, id: JobId) -> Option<String> {
-        self.jobs.get(&id)?.logs.values().find_map(|log| log.printer.redrawn_line())
-    }
-
-    /// Prints what is new in some jobs' logs, and forgets those of the jobs that have ended.
-    async fn print(&mut self, mut request: ListLogs) -> Result<()> {
-        let Self { connection, options, jobs, is_pipe_closed } = self;
-        request.jobs.retain(|id| jobs.get(id).is_some_and(|known| !known.job.members.is_empty()));
-        if request.jobs.is_empty() {
+    /// Prints what some jobs' logs have so far, or the last lines of that.
+    pub async fn print_existing(&mut self, jobs: &[JobView]) -> Result<()> {
+        let Self { connection, options, jobs: known, is_pipe_closed } = self;
+        let placed = jobs.iter().filter(|job| !job.members.is_empty());
+        let placed: BTreeMap<_, _> = placed.map(|job| (job.id, job)).collect();
+        if placed.is_empty() {
             return Ok(());
         }
+        let request = ListLogs { jobs: placed.keys().copied().collect(), tail: options.tail };
         let print = async |client: &mut Client| {
             for view in client.call(&request).await? {
-                if let Some(job) = jobs.get_mut(&view.job) {
-                    *is_pipe_closed |= job.print(client, &view, options).await? == Pipe::Closed;
+                let Some(&job) = placed.get(&view.job) else { continue };
+                let log = Log::update(known.entry(job.id).or_default(), view);
+                log.choose(job, options);
+                *is_pipe_closed |= log.print(client).await? == Pipe::Closed;
+                if job.has_ended() {
+                    log.finish();
                 }
             }
             Ok(())
         };
-        connection.with_client(print).await?;
-        for id in &request.jobs {
-            if jobs.get(id).is_some_and(|known| known.job.has_ended()) {
-                jobs.remove(id);
-            }
-        }
-        Ok(())
+        connection.with_client(print).await
+    }
+
+    /// Prints each log's unfinished last line.
+    pub fn finish(mut self) {
+        self.jobs.values_mut().flat_map(IndexMap::values_mut).for_each(Log::finish);
+    }
+
+    /// Returns the text of a progress bar that one of the job's processes is redrawing.
+    pub fn redrawn_line(&self, id: JobId) -> Option<String> {
+        self.jobs.get(&id)?.values().find_map(|log| log.printer.as_ref()?.redrawn_line())
     }
 }
 
 impl Observer for LogPrinter {
     async fn job(&mut self, job: &JobView) -> Result<()> {
-        let Some(known) = self.jobs.get_mut(&job.id) else {
-            return self.add(std::slice::from_ref(job)).await;
-        };
-        known.job = job.clone();
+        let Some(logs) = self.jobs.get_mut(&job.id) else { return Ok(()) };
+        // A log may have arrived before the view that has its process.
+        for log in logs.values_mut() {
+            log.choose(job, &self.options);
+            self.is_pipe_closed |= log.catch_up(&mut self.connection).await? == Pipe::Closed;
+            if job.has_ended() {
+                log.finish();
+            }
+        }
         if job.has_ended() {
-            self.print(ListLogs { jobs: vec![job.id], tail: None }).await?;
+            self.jobs.remove(&job.id);
         }
         Ok(())
-    }
-
-    async fn tick(&mut self) -> Result<()> {
-        self.print(ListLogs { jobs: self.jobs.keys().copied().collect(), tail: None }).await
     }
 
     fn should_stop(&self) -> bool {
         self.is_pipe_closed
     }
-}
 
-impl JobLogs {
-    /// Prints a log's new bytes, if it is one of the chosen logs.
-    async fn print(
-        &mut self,
-        client: &mut Client,
-        view: &LogView,
-        options: &LogOptions,
-    ) -> Result<Pipe, ClientError> {
-        let Some((member, rank)) = options.choose(&self.job, view) else { return Ok(Pipe::Open) };
-        let log = self.logs.entry(view.path.clone()).or_insert_with(|| {
-            let target = if options.stderr_only { OutputStream::Stderr } else { view.stream };
-            let printer = LinePrinter::new(target, options.prefix(&self.job, member, rank));
-            Log { offset: view.tail_offset, printer }
-        });
-        match log.print_up_to_size(client, view).await {
-            // A log that has been removed or cannot be read must not keep the others from the user.
-            Ok(()) | Err(ClientError::Refused(_)) => {}
-            Err(error) => return Err(error),
-        }
-        if self.job.has_ended() {
-            log.printer.finish();
-        }
-        Ok(log.printer.pipe())
+    fn wants_logs(&self) -> bool {
+        true
+    }
+
+    async fn log(&mut self, job: &JobView, view: LogView) -> Result<()> {
+        let log = Log::update(self.jobs.entry(job.id).or_default(), view);
+        log.choose(job, &self.options);
+        self.is_pipe_closed |= log.catch_up(&mut self.connection).await? == Pipe::Closed;
+        Ok(())
     }
 }
 
 impl Log {
-    async fn print_up_to_size(
-        &mut self,
-        client: &mut Client,
-        view: &LogView,
-    ) -> Result<(), ClientError> {
-        while self.offset < view.size && self.printer.pipe() == Pipe::Open {
-            let length = Some(MAX_READ_BYTES.min(view.size - self.offset));
+    /// Records a log's size among a job's `logs`, and returns the log.
+    fn update(logs: &mut IndexMap<String, Self>, view: LogView) -> &mut Self {
+        let size = view.size;
+        let entry = logs.entry(view.path.clone());
+        let log = entry.or_insert(Self { offset: view.tail_offset, view, printer: None });
+        log.view.size = log.view.size.max(size);
+        log
+    }
+
+    /// Gives the log a printer, if this view of its job shows that it is one of the chosen logs.
+    fn choose(&mut self, job: &JobView, options: &LogOptions) {
+        if self.printer.is_none()
+            && let Some((member, rank)) = options.choose(job, &self.view)
+        {
+            let target = if options.stderr_only { OutputStream::Stderr } else { self.view.stream };
+            self.printer = Some(LinePrinter::new(target, options.prefix(job, member, rank)));
+        }
+    }
+
+    /// Prints the log's new bytes. It uses the connection only if there are any.
+    async fn catch_up(&mut self, connection: &mut Connection) -> Result<Pipe> {
+        if self.printer.is_none() || self.offset >= self.view.size {
+            return Ok(Pipe::Open);
+        }
+        connection.with_client(async |client| Ok(self.print(client).await?)).await
+    }
+
+    async fn print(&mut self, client: &mut Client) -> Result<Pipe, ClientError> {
+        let Self { view, offset, printer: Some(printer) } = self else { return Ok(Pipe::Open) };
+        while *offset < view.size && printer.pipe() == Pipe::Open {
+            // This reads past the known size, so that a client that has fallen behind needs no
+            // request for each of the updates that wait for it.
+            let length = Some(MAX_READ_BYTES);
             let request =
-                ReadFile { job: view.job, path: view.path.clone(), offset: self.offset, length };
+                ReadFile { job: view.job, path: view.path.clone(), offset: *offset, length };
             // Each piece is read whole before it is printed, so that a pager which stops reading
             // leaves no request open.
-            let chunks: Vec<_> = client.download(&request).await?.try_collect().await?;
+            let chunks: Vec<_> = match client.download(&request).await {
+                Ok(chunks) => chunks.try_collect().await?,
+                // A log that has been removed or cannot be read must not keep the others from the user.
+                Err(ClientError::Refused(_)) => break,
+                Err(error) => return Err(error),
+            };
             if chunks.is_empty() {
                 break;
             }
             for chunk in chunks {
-                self.offset += chunk.len() as u64;
-                self.printer.print(&chunk);
+                *offset += chunk.len() as u64;
+                printer.print(&chunk);
             }
         }
-        Ok(())
+        Ok(printer.pipe())
+    }
+
+    fn finish(&mut self) {
+        if let Some(printer) = &mut self.printer {
+            printer.finish();
+        }
     }
 }
 

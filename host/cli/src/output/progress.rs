@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use schedhost_api::views::{Activity, EventDetail, EventView, JobView, RoundView};
+use schedhost_api::views::{Activity, EventDetail, EventView, JobView, LogView, RoundView};
 use schedhost_core::{JobId, Level, counted, dollars, format_duration};
 
 use super::{
@@ -91,6 +91,16 @@ impl Progress {
         let Some((_, shown)) = self.bars.get_mut(&job.id) else { return false };
         *shown = status;
         true
+    }
+
+    /// Puts the job's status on its bar, with any line that one of its processes is redrawing.
+    fn show_status(&self, id: JobId) {
+        let Some((bar, status)) = self.bars.get(&id) else { return };
+        let status = self.with_cost(id, status);
+        match self.logs.as_ref().and_then(|logs| logs.redrawn_line(id)) {
+            Some(line) => bar.set_message(format!("{status} | {line}")),
+            None => bar.set_message(status),
+        }
     }
 
     /// Appends the job's cost so far to a status, if the job has cost anything.
@@ -187,19 +197,23 @@ impl Observer for Progress {
         self.logs.as_ref().is_some_and(LogPrinter::should_stop)
     }
 
-    async fn tick(&mut self) -> Result<()> {
+    fn wants_logs(&self) -> bool {
+        self.logs.is_some()
+    }
+
+    async fn log(&mut self, job: &JobView, log: LogView) -> Result<()> {
         if let Some(logs) = &mut self.logs {
-            logs.tick().await?;
+            logs.log(job, log).await?;
         }
-        for (id, (bar, status)) in &self.bars {
-            let status = self.with_cost(*id, status);
-            let redrawn = self.logs.as_ref().and_then(|logs| logs.redrawn_line(*id));
-            bar.set_message(
-                redrawn.map_or_else(|| status.clone(), |line| format!("{status} | {line}")),
-            );
+        self.show_status(job.id);
+        Ok(())
+    }
+
+    fn tick(&mut self) {
+        for (id, (bar, _)) in &self.bars {
+            self.show_status(*id);
             bar.tick();
         }
-        Ok(())
     }
 }
 

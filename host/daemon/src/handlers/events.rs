@@ -1,8 +1,11 @@
 //! Streams what happens to some jobs. The engine only says which jobs have changed, and their
 //! records are then read from the store, so a slow client costs the engine no time and no memory.
+//! Of a log that grows, only the size is sent, and the client reads the bytes at its own pace.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    future::pending,
+    mem::take,
     sync::Arc,
     time::Duration,
 };
@@ -15,7 +18,7 @@ use schedhost_api::{
     requests::{Detail, Watch},
 };
 use schedhost_core::{JobId, RentalStage};
-use schedhost_runtime::{Commits, StateFolder};
+use schedhost_runtime::{Commits, LogSubscription, StateFolder};
 use schedhost_store::Store;
 use tokio::{
     sync::watch,
@@ -27,11 +30,14 @@ use crate::{
     records::Records,
     routing::JsonBody,
     scheduler::RunningScheduler,
-    views::{history, job::JobViews},
+    views::{history, job::JobViews, logs},
 };
 
 /// The most jobs that are read for one chunk of the response.
 const JOBS_PER_CHUNK: usize = 256;
+/// Records are read at most this often. Most states of a short job are then skipped, which saves
+/// most of the cost of following a sweep. A change after a quiet time is read at once.
+const MIN_READ_INTERVAL: Duration = Duration::from_millis(10);
 /// How often a job that has a rented machine is sent again, because its cost grows with time.
 const COST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -62,7 +68,12 @@ struct Watcher {
     changed: BTreeSet<JobId>,
     /// The cursor that holds once all of `changed` have been sent.
     cursor: Option<u64>,
+    /// The jobs whose cost is still growing.
+    renting: BTreeSet<JobId>,
     next_cost_update: Instant,
+    next_read: Instant,
+    /// This is `None` if the client did not ask for logs.
+    logs: Option<Arc<LogSubscription>>,
     ending: Option<StreamEnding>,
 }
 
@@ -72,6 +83,8 @@ struct Sent {
     last_round: u32,
     /// Whether the job's cost is still growing.
     is_renting: bool,
+    /// Whether the logs that the job had before the stream began are still to be sent.
+    needs_log_list: bool,
 }
 
 /// Why the stream ends once the changes so far have been sent.
@@ -81,7 +94,7 @@ enum StreamEnding {
 }
 
 impl Watcher {
-    fn new(scheduler: &RunningScheduler, Watch { jobs, after }: Watch) -> Self {
+    fn new(scheduler: &RunningScheduler, Watch { jobs, after, logs }: Watch) -> Self {
         let mut commits = scheduler.engine.commits();
         let (position, last_event) = {
             let commits = commits.borrow();
@@ -89,15 +102,20 @@ impl Watcher {
         };
         // The first wait returns at once, so that a halt that has already happened is seen.
         commits.mark_changed();
-        let sent = Sent { last_event: after, ..Sent::default() };
+        let sent = Sent { last_event: after, needs_log_list: logs, ..Sent::default() };
+        let jobs = BTreeSet::from_iter(jobs);
+        let logs = logs.then(|| scheduler.engine.log_growth().subscribe(jobs.clone()));
         Self {
             records: scheduler.records.clone(),
             commits,
             position,
             sent: jobs.iter().map(|&id| (id, sent)).collect(),
-            changed: jobs.into_iter().collect(),
+            changed: jobs,
             cursor: after.max(last_event),
+            renting: BTreeSet::new(),
             next_cost_update: Instant::now() + COST_INTERVAL,
+            next_read: Instant::now(),
+            logs,
             ending: None,
         }
     }
@@ -109,6 +127,12 @@ impl Watcher {
                 None => self.wait_for_changes().await,
                 Some(StreamEnding::EngineExited) => return None,
                 Some(StreamEnding::Halted(reason)) => return Some(self.halt(reason)),
+            }
+            if self.changed.is_empty() {
+                let grown = self.take_grown_logs();
+                if !grown.is_empty() {
+                    return Some(grown);
+                }
             }
         }
         match self.read_changed_jobs().await {
@@ -123,6 +147,13 @@ impl Watcher {
         }
     }
 
+    /// Returns the logs that have grown, except those that their job's first list will include.
+    fn take_grown_logs(&self) -> Vec<Update> {
+        let grown = self.logs.iter().flat_map(|logs| logs.take_grown());
+        let is_listed = |job: JobId| self.sent.get(&job).is_some_and(|sent| !sent.needs_log_list);
+        grown.filter(|log| is_listed(log.job)).map(Update::Log).collect()
+    }
+
     fn halt(&mut self, reason: String) -> Vec<Update> {
         self.changed.clear();
         self.ending = Some(StreamEnding::EngineExited);
@@ -130,16 +161,30 @@ impl Watcher {
     }
 
     async fn wait_for_changes(&mut self) {
+        let next_commit = async {
+            if Instant::now() < self.next_read {
+                sleep_until(self.next_read).await;
+            }
+            self.commits.changed().await
+        };
+        let log_growth = async {
+            match &self.logs {
+                Some(logs) => logs.wait().await,
+                None => pending().await,
+            }
+        };
+        // The logs come last, so that a flood of output cannot hold back a job's changes.
         let has_exited = tokio::select! {
             biased;
-            () = sleep_until(self.next_cost_update) => {
+            () = sleep_until(self.next_cost_update), if !self.renting.is_empty() => {
                 self.next_cost_update = Instant::now() + COST_INTERVAL;
-                let renting = self.sent.iter().filter(|(_, sent)| sent.is_renting);
-                self.changed.extend(renting.map(|(id, _)| id));
+                self.changed.extend(&self.renting);
                 return;
             }
-            changed = self.commits.changed() => changed.is_err(),
+            changed = next_commit => changed.is_err(),
+            () = log_growth => return,
         };
+        self.next_read = Instant::now() + MIN_READ_INTERVAL;
         let commits = self.commits.borrow_and_update();
         match commits.jobs_changed_since(self.position) {
             Some(jobs) => self.changed.extend(jobs.iter().filter(|id| self.sent.contains_key(id))),
@@ -161,14 +206,25 @@ impl Watcher {
             let updates = read_updates(store, state, &commits, &mut jobs)?;
             Ok((updates, jobs))
         };
-        let (updates, jobs) = self.records.read(read).await?;
-        self.sent.extend(jobs);
+        let (mut updates, jobs) = self.records.read(read).await?;
+        for (id, sent) in jobs {
+            if sent.is_renting {
+                self.renting.insert(id);
+            } else {
+                self.renting.remove(&id);
+            }
+            self.sent.insert(id, sent);
+        }
+        // Growth is taken after the records were read, so that no output follows its job's end.
+        let listed = updates.iter().take_while(|update| matches!(update, Update::Log(_))).count();
+        updates.splice(listed..listed, self.take_grown_logs());
         Ok(updates)
     }
 }
 
-/// Returns the jobs' new events in the order in which they happened, and then their other updates.
-/// A job's record is read first and returned last, so that no event that led to it is missing.
+/// Returns the jobs' unlisted logs, then their new events in the order in which they happened, and
+/// then their other updates. A job's record is read first and returned last, so that no output or
+/// event that led to it is missing.
 fn read_updates(
     store: &Store,
     state: &StateFolder,
@@ -176,11 +232,16 @@ fn read_updates(
     jobs: &mut [(JobId, Sent)],
 ) -> Result<Vec<Update>> {
     let mut views = JobViews::new(store, state);
+    let mut listed = Vec::new();
     let mut events = BTreeMap::new();
     let mut others = Vec::new();
     for (id, sent) in jobs {
         let Some(job) = store.job(*id)? else { continue };
         let is_awaiting_hints = commits.borrow().is_awaiting_hints(job.id);
+        if take(&mut sent.needs_log_list) && !job.members.is_empty() {
+            let views = logs::of_job(job.id, &state.job(job.id), None);
+            listed.extend(views.into_iter().map(Update::Log));
+        }
         for (number, event) in store.events_after(job.id, sent.last_event)? {
             sent.last_event = Some(number);
             let event = history::event(&job, number, &event);
@@ -199,5 +260,5 @@ fn read_updates(
             others.push(Update::Job(Box::new(view)));
         }
     }
-    Ok(events.into_values().chain(others).collect())
+    Ok(listed.into_iter().chain(events.into_values()).chain(others).collect())
 }

@@ -8,7 +8,7 @@ use schedhost_snapshot::{BlobStore, Snapshot};
 
 use super::inputs::Inputs;
 use crate::{
-    Error, Secrets,
+    Error, LogListener, Secrets,
     link::Link,
     member::{MemberFolder, Spawner},
 };
@@ -28,6 +28,8 @@ pub struct Preparation<'a> {
     pub waits_for_host: bool,
     /// The folder on the host for the logs of setup commands.
     pub logs: &'a Path,
+    /// Is told whenever one of those logs grows.
+    pub log_listener: Option<&'a LogListener>,
     /// Receives warnings, and the name of each step that may take a while.
     pub note: &'a (dyn Fn(Level, String) + Sync),
 }

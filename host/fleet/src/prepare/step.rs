@@ -99,6 +99,7 @@ impl Step<'_> {
                 self.copy(template, &folder, commands.reads_inputs).await?;
             }
             let process = spawner.process_in(folder.clone()).masking(request.secrets);
+            let process = process.notifying(request.log_listener.cloned());
             let program = Program::Task((commands.task)(&folder));
             spawner.spawn(&process, program, request.secrets).await?;
             let is_ours = process.watch().until(|_| true).await.mark == Some(member.mark());

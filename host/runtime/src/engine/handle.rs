@@ -26,7 +26,7 @@ use super::{
     machine_registry::MachineStatus,
 };
 use crate::{
-    Adapter, Plugins,
+    Adapter, LogGrowth, Plugins,
     tasks::{TaskGroup, run_blocking},
 };
 
@@ -45,6 +45,7 @@ pub struct EngineHandle {
     plugins: Plugins,
     adapters: CloudAdapters,
     signals: TaskGroup,
+    log_growth: LogGrowth,
 }
 
 /// What is needed to estimate the price of some jobs.
@@ -63,10 +64,11 @@ impl EngineHandle {
         plugins: Plugins,
         adapters: CloudAdapters,
         signals: TaskGroup,
+        log_growth: LogGrowth,
     ) -> Self {
         let commits = event_loop.commits.subscribe();
         let busy = event_loop.busy.subscribe();
-        Self { inbox, commits, busy, plugins, adapters, signals }
+        Self { inbox, commits, busy, plugins, adapters, signals, log_growth }
     }
 
     /// Returns a channel that changes with each commit, and closes when the engine exits.
@@ -77,6 +79,10 @@ impl EngineHandle {
     /// Returns a channel that says whether the scheduler has unfinished work.
     pub fn busy(&self) -> watch::Receiver<bool> {
         self.busy.clone()
+    }
+
+    pub fn log_growth(&self) -> &LogGrowth {
+        &self.log_growth
     }
 
     pub fn plugins(&self) -> &Plugins {

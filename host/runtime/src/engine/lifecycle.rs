@@ -27,7 +27,7 @@ use super::{
     policies::Policies,
 };
 use crate::{
-    DaemonMode, Lock, Plugins, StateFolder,
+    DaemonMode, Lock, LogGrowth, Plugins, StateFolder,
     launch::Planner,
     member::RunnerFactory,
     now,
@@ -158,6 +158,7 @@ fn assemble(
         )?,
         daemon_mode,
     );
+    let log_growth = LogGrowth::default();
     let runners = RunnerFactory::new(
         state.clone(),
         store.clone(),
@@ -165,6 +166,7 @@ fn assemble(
         plugins.clone(),
         tasks.repeatable.clone(),
         reports.clone(),
+        log_growth.clone(),
     );
     let planner = Planner::new(state.clone(), installation, plugins.clone());
     let job_files = JobFiles::new(state.clone(), tasks.file_work.clone(), reports.clone());
@@ -186,7 +188,14 @@ fn assemble(
         busy: watch::Sender::new(true),
         pending: Pending::default(),
     };
-    let handle = EngineHandle::new(sender, &event_loop, plugins, adapters, tasks.signals.clone());
+    let handle = EngineHandle::new(
+        sender,
+        &event_loop,
+        plugins,
+        adapters,
+        tasks.signals.clone(),
+        log_growth,
+    );
     Ok((event_loop, handle))
 }
 

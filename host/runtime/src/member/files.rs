@@ -1,14 +1,19 @@
 //! Says where a member's files are: its workspace on its machine, and its downloads on the host.
 
-use std::{fs, path::PathBuf, sync::Arc};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
+use schedhost_api::views::LogKind;
 use schedhost_core::{Exit, Member, MemberId};
-use schedhost_fleet::{Logs, Machine, Status, Variables, Workspace};
+use schedhost_fleet::{LogListener, Logs, Machine, Status, Variables, Workspace};
 use schedhost_snapshot::DiskGuard;
 
 use super::record::MemberRecord;
-use crate::{StateFolder, now};
+use crate::{JobFolder, LogGrowth, StateFolder, now};
 
 /// Opens workspaces on a member's machine.
 #[derive(Clone)]
@@ -43,11 +48,12 @@ impl Workspaces {
 pub(super) struct HostFiles {
     state: StateFolder,
     member: MemberId,
+    log_growth: LogGrowth,
 }
 
 impl HostFiles {
-    pub fn new(state: StateFolder, member: MemberId) -> Self {
-        Self { state, member }
+    pub fn new(state: StateFolder, member: MemberId, log_growth: LogGrowth) -> Self {
+        Self { state, member, log_growth }
     }
 
     pub fn create_log_folder(&self) -> Result<PathBuf> {
@@ -59,6 +65,17 @@ impl HostFiles {
 
     pub fn logs(&self, process: usize) -> Logs {
         self.state.job(self.member.job).logs(self.member, process)
+    }
+
+    /// Returns the listener that tells clients when the member's logs of this kind grow.
+    pub fn log_listener(&self, kind: LogKind) -> LogListener {
+        let member = self.member;
+        let log_growth = self.log_growth.clone();
+        Arc::new(move |file: &Path, size: u64| {
+            if let Some(log) = JobFolder::log_view(member, kind, file, size) {
+                log_growth.announce(&log);
+            }
+        })
     }
 
     /// Describes the exit of a process, with the error line from its downloaded log if it failed.

@@ -49,7 +49,7 @@ use stop::{OutputCollector, Stopper};
 use tokio::sync::mpsc;
 
 use crate::{
-    Plugins, StateFolder,
+    LogGrowth, Plugins, StateFolder,
     reports::ReportSender,
     tasks::{Panic, TaskGroup},
 };
@@ -62,6 +62,7 @@ pub(crate) struct RunnerFactory {
     input_finder: InputFinder,
     status_queries: Arc<SharedStatusQueries>,
     reports: ReportSender,
+    log_growth: LogGrowth,
 }
 
 impl RunnerFactory {
@@ -72,9 +73,18 @@ impl RunnerFactory {
         plugins: Plugins,
         tasks: TaskGroup,
         reports: ReportSender,
+        log_growth: LogGrowth,
     ) -> Self {
         let input_finder = InputFinder::new(store, state.clone(), tasks, reports.clone());
-        Self { state, blob_store, plugins, input_finder, status_queries: Arc::default(), reports }
+        Self {
+            state,
+            blob_store,
+            plugins,
+            input_finder,
+            status_queries: Arc::default(),
+            reports,
+            log_growth,
+        }
     }
 
     pub fn runner(
@@ -86,7 +96,7 @@ impl RunnerFactory {
     ) -> MemberRunner {
         MemberRunner {
             reporter: Reporter::new(record.id(), secrets.clone(), self.reports.clone()),
-            files: HostFiles::new(self.state.clone(), record.id()),
+            files: HostFiles::new(self.state.clone(), record.id(), self.log_growth.clone()),
             workspaces: Workspaces { record: record.clone(), machine, environment },
             blob_store: self.blob_store.clone(),
             plugins: self.plugins.clone(),

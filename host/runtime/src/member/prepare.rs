@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use schedhost_api::views::LogKind;
 use schedhost_core::{Input, Job, Member, OnLoss, Phase, Stage, WorkspaceInfo};
 use schedhost_fleet::{Preparation, Workspace};
 use schedhost_snapshot::BlobStore;
@@ -48,6 +49,7 @@ impl Preparer<'_> {
     async fn set_up_workspace(&self) -> Result<(Workspace, WorkspaceInfo)> {
         let logs = self.files.create_log_folder()?;
         let machine = self.record.machine_name();
+        let log_listener = self.files.log_listener(LogKind::Setup);
         let preparation = Preparation {
             spec: self.record.spec(),
             blob_store: self.blob_store,
@@ -57,6 +59,7 @@ impl Preparer<'_> {
             inputs: &self.input_finder.find(self.record).await?,
             waits_for_host: self.waits_for_host(),
             logs: &logs,
+            log_listener: Some(&log_listener),
             note: &|level, text| self.reporter.note(level, format!("{machine}: {text}")),
         };
         let workspace = self.workspaces.open().await;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::try_join;
+use schedhost_api::views::LogKind;
 use schedhost_core::{Input, Signal};
 use schedhost_fleet::{Logs, Process, RunLimit, Status, Workspace, snapshot_plan};
 
@@ -201,6 +202,7 @@ impl Processes {
     /// Returns one of the processes, and the host's copy of its logs.
     fn process_and_logs(&self, index: usize) -> (Process, Logs) {
         let process = self.workspace.process(index).masking(&self.secrets.known());
-        (process, self.files.logs(index))
+        let listener = self.files.log_listener(LogKind::Process(index));
+        (process.notifying(Some(listener)), self.files.logs(index))
     }
 }

@@ -5,10 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schedhost_api::views::{LogKind, LogView, OutputStream};
 use schedhost_core::{Job, MemberId};
 use schedhost_fleet::Logs;
 
 use crate::models::Models;
+
+const LOGS: &str = "logs";
 
 /// The host's folder for one job's downloaded logs, outputs, checkpoints and models.
 #[derive(Clone, Debug)]
@@ -21,7 +24,7 @@ impl JobFolder {
 
     /// Returns the folder that has a folder of logs for each member, named by its index.
     pub fn all_logs(&self) -> PathBuf {
-        self.0.join("logs")
+        self.0.join(LOGS)
     }
 
     pub fn member_logs(&self, member: MemberId) -> PathBuf {
@@ -42,6 +45,20 @@ impl JobFolder {
         });
         let stems = files.iter().map(|file| file.path().with_extension(""));
         itertools::Itertools::unique(stems).map(|stem| Logs::at(&stem)).collect()
+    }
+
+    /// Describes a file in a member's folder of logs, which has `size` bytes.
+    pub fn log_view(member: MemberId, kind: LogKind, file: &Path, size: u64) -> Option<LogView> {
+        let is_stderr = Logs::at(file).stderr == file;
+        Some(LogView {
+            job: member.job,
+            member: member.index,
+            kind,
+            stream: if is_stderr { OutputStream::Stderr } else { OutputStream::Stdout },
+            path: format!("{LOGS}/{}/{}", member.index, file.file_name()?.to_str()?),
+            size,
+            tail_offset: 0,
+        })
     }
 
     /// Returns an attempt's output folder. Each attempt has its own, so a retry overwrites nothing.

@@ -1,9 +1,8 @@
 //! Measures the scheduler's peak resident memory over a whole job.
 
-use std::fs::{self, File};
+use std::fs;
 
 use anyhow::{Context, Result};
-use schedhost_test_support::wait;
 
 use super::sgd_job::{Location, SgdJob, servers};
 use crate::bench::{
@@ -11,18 +10,32 @@ use crate::bench::{
     row::{Figure, Row},
 };
 
-pub fn many_workers(harness: &mut Harness) -> Result<()> {
-    for workers in [2, 16] {
+/// The limit is the same for any number of workers, because memory must not grow with it.
+const LIMIT_MEGABYTES: u64 = 150;
+const LARGE_MODEL_MEGABYTES: u64 = 4320;
+
+#[derive(clap::Parser)]
+pub struct Options {
+    #[arg(long, value_delimiter = ',', default_value = "2,16")]
+    workers: Vec<usize>,
+    /// The size of the model
+    #[arg(long, default_value_t = 100)]
+    megabytes: u64,
+}
+
+pub fn many_workers(harness: &mut Harness, options: &Options) -> Result<()> {
+    for &workers in &options.workers {
         let servers = servers(workers);
         let locations = Vec::from_iter(servers.iter().map(Location::at));
-        measure(harness, &locations, 100, "--rounds 2")?;
+        measure(harness, &locations, options.megabytes, "--rounds 2", LIMIT_MEGABYTES)?;
     }
     Ok(())
 }
 
 /// Measures peak memory with a model over 4 GiB. This benchmark needs 26 GB of disk.
 pub fn large_model(harness: &mut Harness) -> Result<()> {
-    measure(harness, &[Location::at(&servers(1)[0])], 4320, "--rounds 1")
+    let limit = 3 * LARGE_MODEL_MEGABYTES + 200;
+    measure(harness, &[Location::at(&servers(1)[0])], LARGE_MODEL_MEGABYTES, "--rounds 1", limit)
 }
 
 fn measure(
@@ -30,19 +43,16 @@ fn measure(
     locations: &[Location],
     megabytes: u64,
     flags: &str,
+    limit_megabytes: u64,
 ) -> Result<()> {
     let sgd_job = SgdJob::with_idle_workers(&harness.binary()?, locations, megabytes, 0.0)?;
-    let log = sgd_job.project.home().join("serve.log");
-    let mut scheduler = sgd_job.project.command("serve")?.stderr(File::create(&log)?).spawn()?;
-    let has_begun = || fs::read_to_string(&log).is_ok_and(|text| text.contains("Serving"));
-    wait::until("the scheduler serves", has_begun);
-    let peak = sgd_job.run(flags).and_then(|_| peak_bytes(scheduler.id()));
-    scheduler.kill()?;
-    scheduler.wait()?;
+    let scheduler = sgd_job.project.serve()?;
+    sgd_job.run(flags)?;
+    let peak = peak_bytes(scheduler.id())?;
 
-    let work = format!("Peak host memory, {} x {megabytes} MB", locations.len());
-    let limit = Figure::Bytes((3 * megabytes + 200) * 1_000_000);
-    harness.record(Row::within(work, Figure::Bytes(peak?), limit));
+    let work = format!("Peak host memory, {} x {megabytes} MB over SSH", locations.len());
+    let limit = Figure::Bytes(limit_megabytes * 1_000_000);
+    harness.record(Row::within(work, Figure::Bytes(peak), limit));
     Ok(())
 }
 

@@ -89,8 +89,8 @@ impl Observer for ReplayObserver<'_> {
         self.progress.waiting(job, why);
     }
 
-    async fn tick(&mut self) -> Result<()> {
-        self.progress.tick().await
+    fn tick(&mut self) {
+        self.progress.tick();
     }
 
     fn should_stop(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Runs the external scheduler's commands for one job, and reads their output.
 
 use anyhow::Result;
+use schedhost_api::views::LogKind;
 use schedhost_core::{
     CommandOutput, ExternalJob, ExternalPhase, ExternalStatus, Observation, Receipt, Signal,
     one_line,
@@ -145,7 +146,8 @@ impl ExternalJobMonitor<'_> {
     /// Downloads the next part of the log, and returns whether there is more.
     async fn fetch_part_of_log(&self) -> Result<bool, CommandError> {
         let Some(argv) = &self.job.commands.logs else { return Ok(false) };
-        let mut log = FetchedLog::open(self.files.logs(0).stdout);
+        let path = self.files.logs(0).stdout;
+        let mut log = FetchedLog::open(path.clone());
         if log.length() >= self.record.spec().limits.log_bytes {
             return Err(CommandError::LogTooLong);
         }
@@ -157,7 +159,12 @@ impl ExternalJobMonitor<'_> {
         }
         let chunk = self.launcher.read_logs(cursor, output).await?;
         let is_stuck = chunk.cursor == log.cursor();
+        let has_text = !chunk.text.is_empty();
         log.append(chunk).map_err(|error| CommandError::LogNotWritten(error.into()))?;
+        if has_text {
+            let announce = self.files.log_listener(LogKind::Process(0));
+            announce(&path, log.length());
+        }
         if is_truncated && is_stuck {
             return Err(CommandError::LogCursorStuck);
         }
