@@ -9,7 +9,7 @@ mod trainer;
 
 use std::{fs, path::PathBuf, time::Instant};
 
-use schedhost_test_support::{sshd::Sshd, suite, wait};
+use schedhost_test_support::{sshd::Sshd, wait};
 
 use crate::{
     recovery::add_relayed,

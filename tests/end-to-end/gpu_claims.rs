@@ -161,7 +161,7 @@ fn the_loser_of_a_race_is_queued_again_without_a_retry() {
     signal_each(suspended.clone(), Signal::STOP);
     second.configure(
         "[jobs.train]\ngpus = 1\noutputs = ['result']\ncheckpoint = 'saves'\n\
-         command = 'echo ran >>@OUT@/runs; touch result'",
+         command = 'echo ran $SCHEDHOST_ATTEMPT >>@OUT@/runs; touch result'",
     );
     let job = second.ok(&["run", "--detach"]).trim().to_owned();
     second.await_shown(&job, "running");
@@ -173,8 +173,9 @@ fn the_loser_of_a_race_is_queued_again_without_a_retry() {
     assert_eq!(second.read("runs"), "");
     first.open_gate();
     second.ok(&["wait", &job]);
-    assert_eq!(second.read("runs"), "ran\n");
-    assert!(output(&second.job(&job), "result").exists());
+    assert_eq!(second.read("runs"), "ran 1\n");
+    let result = output(&second.job(&job), "result");
+    assert!(result.exists() && result.ends_with("outputs/result"));
     serve.kill();
 }
 

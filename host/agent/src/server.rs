@@ -119,7 +119,7 @@ impl Agent {
             HasDescendants(it) => call.answer(it, |it| Ok(!descendants::find(&it.0).is_empty())),
             Notify(it) => call.answer(it, stop::notify),
             Stop(it) => call.answer(it, |it| {
-                stop::stop(&it)?;
+                stop::stop(&it, || call.is_cancelled())?;
                 Ok(monitor.read(&stop::process_folders(&it)))
             }),
 
@@ -142,7 +142,10 @@ impl Agent {
             FindCurrentTry(it) => call.answer(it, queries::current_try),
             FindChangedData(it) => call.answer(it, seal::find_changed_data),
             ListChanges(it) => call.answer(it, outputs::list_changes),
-            Retire(it) => call.answer(it, retirement::retire),
+            Retire(it) => call.answer(it, |it| {
+                spawner.forget_ended_supervisors();
+                retirement::retire(it)
+            }),
 
             ListCheckpoint(it) => call.answer(it, |it| checkpoint::list(&it.0)),
             SurveyCheckpoint(it) => call.answer(it, |it| checkpoint::survey_for_host(&it)),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Claims, Ending, ExternalJob, Retry, Signal, Timestamp,
+    Claims, Ending, ExternalJob, Reason, Retry, Signal, Timestamp,
     ending::{Conclusion, EndCause, conclude},
 };
 
@@ -77,6 +77,11 @@ impl Attempt {
     pub(crate) const MAX_CONSECUTIVE_FAILURES: u32 = 3;
 
     /// Returns how the attempt ends, as far as that is known.
+    pub(crate) fn has_lost_gpu_race(&self) -> bool {
+        let reason = self.ending().and_then(|ending| ending.reason.as_ref());
+        self.launched.is_none() && matches!(reason, Some(Reason::GpuTaken { .. }))
+    }
+
     pub fn ending(&self) -> Option<&Ending> {
         match &self.state {
             AttemptState::InProgress => None,

@@ -49,6 +49,13 @@ impl Job {
         }
     }
 
+    /// Returns the number by which the job's program and its output folder know an attempt. An
+    /// attempt that lost its GPU to another project before it ran does not count.
+    pub fn run_number(&self, attempt: usize) -> usize {
+        let earlier = self.attempts.iter().take(attempt.saturating_sub(1));
+        attempt - earlier.filter(|it| it.has_lost_gpu_race()).count()
+    }
+
     pub fn external_job(&self, member: &Member) -> Option<&ExternalJob> {
         self.attempts[member.attempt - 1].external.as_deref()
     }

@@ -283,8 +283,9 @@ impl Machine {
         loop {
             let began = Instant::now();
             let Err(error) = self.serve(transport.clone(), spec).await;
-            has_been_up |= self.link.current().is_some();
-            restarts = if began.elapsed() > SLOWEST_RETRY { 1 } else { restarts + 1 };
+            let was_up = self.link.current().is_some();
+            has_been_up |= was_up;
+            restarts = if was_up && began.elapsed() > SLOWEST_RETRY { 1 } else { restarts + 1 };
             if !has_been_up || !error.is_closed() || restarts > MAX_AGENT_RESTARTS {
                 return Err(error);
             }

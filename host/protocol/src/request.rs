@@ -78,7 +78,7 @@ requests! {
     ResolvePath -> String, QUICK, 1 MiB;
     FindModified -> Option<RawPath>, SLOW, 1 MiB;
 
-    ReadProgress -> Position, QUICK, 1 MiB;
+    ReadProgress -> Position, SLOW, 1 MiB;
     Upload -> (), SLOW, 1 MiB;
     ReuseFiles -> MissingFiles, SLOW, 32 MiB;
     Download -> Downloaded, TRANSFER, 1 MiB;

@@ -29,12 +29,15 @@ pub(crate) fn write_job(batch: &mut Batch, job: &Job) -> Result<Change, Error> {
     let records::Job { summary, spec, members, metrics } = Record::from_value(job);
     let mut has_state_changed = batch.update(&key(Table::Summaries), &summary)?;
     has_state_changed |= batch.update(&key(Table::Specs), &spec)?;
+    if has_state_changed {
+        index_job(batch, job)?;
+    }
     for (index, member) in (0..).zip(&members) {
         has_state_changed |= batch.update(&key(Table::Members).and(index), member)?;
     }
     let have_metrics_changed = batch.update(&key(Table::Metrics), &metrics)?;
     if has_state_changed {
-        index_job(batch, job)?;
+        batch.set_flag(&key(Table::Unfinalized), !job.is_finalized())?;
         Ok(Change::State)
     } else if have_metrics_changed {
         Ok(Change::MetricsOnly)
@@ -50,7 +53,7 @@ fn index_job(batch: &mut Batch, job: &Job) -> Result<(), Error> {
     for term in Term::all_of(job) {
         batch.set_flag(&term.key(job.id), true)?;
     }
-    batch.set_flag(&Key::of_job(Table::Unfinalized, job.id), !job.is_finalized())
+    Ok(())
 }
 
 pub(crate) fn has_job(database: &Database, id: JobId) -> Result<bool, Error> {

@@ -6,7 +6,7 @@ use schedhost_test_support::wait;
 
 use crate::{
     containers::require_docker,
-    world::{World, assert_contains, is_alive, output, require_torch},
+    world::{GATE, World, assert_contains, is_alive, output, require_torch},
 };
 
 #[test]
@@ -24,6 +24,7 @@ fn a_trainer_with_loader_workers_saves_directly_under_a_shell_and_under_torchrun
     let names = ["direct", "piped", "launched"];
     world.ok(&["run", "--detach"]);
     names.iter().for_each(|name| world.await_file(name));
+    world.ok(&["kill", "piped", "--signal", "STOP"]);
     world.ok(&[&["kill"], &names[..]].concat());
 
     for name in names {
@@ -35,6 +36,41 @@ fn a_trainer_with_loader_workers_saves_directly_under_a_shell_and_under_torchrun
     assert_eq!(log, "saved after 1 signal\n");
     assert_eq!(Vec::from_iter(world.read("workers").lines().map(is_alive)), [false; 6]);
     world.assert_nothing_left();
+}
+
+#[test]
+fn a_second_stop_signal_spares_the_children_too() {
+    let world = World::new();
+    let child = "trap 'echo the child was signalled; exit' TERM; touch @OUT@/begun; \
+        while :; do sleep 0.05; done";
+    let script = format!(
+        "import signal, subprocess, time\n\
+         seen = []\n\
+         signal.signal(signal.SIGTERM, lambda *_: seen.append(open('@OUT@/signalled', 'w')))\n\
+         child = subprocess.Popen(['sh', '-c', {child:?}])\n\
+         while len(seen) < 2: time.sleep(0.05)\n\
+         time.sleep(0.5); print('the child has the code', child.poll()); child.kill()\n"
+    );
+    world.write("train.py", &script);
+    world.detach(&["--grace", "1h"], "exec python3 train.py");
+    world.await_file("begun");
+    let first = world.start(&["kill", "1"]);
+    world.await_file("signalled");
+    world.ok(&["kill", "1"]);
+    first.finish().exits(0);
+    assert_eq!(world.ok(&["logs"]), "the child has the code None\n");
+}
+
+#[test]
+fn max_run_ends_what_a_finished_job_left_running_while_no_scheduler_runs() {
+    let world = World::new();
+    let line = format!("sleep 600 & touch @OUT@/begun; {GATE}");
+    let run = world.start(&["run", "--max-run", "5s", "--", "sh", "-c", &line]);
+    world.await_file("begun");
+    run.kill();
+    world.open_gate();
+    world.assert_nothing_left();
+    world.ok(&["wait", "1"]);
 }
 
 #[test]

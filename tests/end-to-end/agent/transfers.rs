@@ -152,3 +152,13 @@ fn a_log_line_and_a_kill_overtake_large_transfers_on_a_slow_link() {
     assert_eq!(world.run(&["kill", "1", "--json"]).exits(0).job()["state"], "cancelled");
     assert_little_moved_since(before);
 }
+
+#[test]
+fn a_sparse_file_that_setup_made_keeps_its_holes_in_each_copy() {
+    let world = World::new();
+    world.configure(
+        "[jobs.a]\nsetup = 'printf start >db; truncate -s 1G db; printf end >>db; truncate -s 2G db'\n\
+         command = 'stat -c %s db; du -m db; head -c 5 db; tail -c +1073741825 db | head -c 3'",
+    );
+    assert_eq!(world.ok(&["run"]), "2147483648\n1\tdb\nstartend");
+}

@@ -66,17 +66,13 @@ fn a_file_that_is_replaced_or_rewritten_faster_than_it_downloads_is_copied_whole
     require_ssh!();
     for save in [">next; mv next ckpt/last.pt", ">ckpt/last.pt"] {
         let world = World::new();
+        let (_server, relay) = add_relayed(&world, "lab", "");
+        world.ok(&["machines"]);
         // Every download takes longer than the time between two saves.
-        let bin = world.out("bin");
-        let tar = suite::program("tar").unwrap();
-        world.write(
-            bin.join("tar"),
-            &format!("#!/bin/sh\n[ $1 != -cf ] || sleep 1\nexec {tar:?} \"$@\""),
+        relay.limit_rate(200 << 10);
+        let script = format!(
+            "mkdir ckpt; n=0; while n=$((n + 1)); do printf '%s%200000s\n' $n $n {save}; sleep 0.5; done"
         );
-        let world = world.with_programs(&bin);
-        let _server = world.add_machine("lab", "");
-        let script =
-            format!("mkdir ckpt; n=0; while n=$((n + 1)); do echo $n $n {save}; sleep 0.5; done");
         add_job(&world, "", &script);
         world.ok(&["run", "--detach"]);
         let copy = wait::for_value("a copy is downloaded", || {

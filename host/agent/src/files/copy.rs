@@ -2,11 +2,16 @@
 
 use std::{
     fs::{self, File, FileTimes, FileType, Metadata},
-    io,
-    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
+    io::{self, Read},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink},
     panic,
     path::{Path, PathBuf},
     thread,
+};
+
+use rustix::{
+    fs::{SeekFrom, seek},
+    io::Errno,
 };
 
 use super::basic::open;
@@ -15,6 +20,8 @@ use crate::failure::{Context, Result};
 /// A further thread pays off for each this many files, up to `MAX_THREADS`.
 const FILES_PER_THREAD: usize = 200;
 const MAX_THREADS: usize = 4;
+/// The unit in which a file's blocks are counted.
+const BLOCK_BYTES: u64 = 512;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Files {
@@ -88,11 +95,28 @@ fn copy_entry(from: &Path, to: &Path, kind: FileType, how: Files) -> Result {
     let mode = metadata.permissions().mode();
     let mut copy =
         File::options().write(true).create_new(true).mode(mode).open(to).cannot("write", to)?;
-    if metadata.len() > 0 {
+    if metadata.blocks() < metadata.len() / BLOCK_BYTES {
+        copy_sparse(&original, &copy, metadata.len()).cannot("write", to)?;
+    } else if metadata.len() > 0 {
         io::copy(&mut original, &mut copy).cannot("write", to)?;
     }
     copy_attributes(&metadata, &copy);
     Ok(())
+}
+
+/// Copies a file without filling its holes, since a database may reserve far more than it uses.
+fn copy_sparse(mut original: &File, mut copy: &File, length: u64) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(original, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return copy.set_len(length),
+            start => start?,
+        };
+        end = seek(original, SeekFrom::Hole(start))?;
+        seek(original, SeekFrom::Start(start))?;
+        seek(copy, SeekFrom::Start(start))?;
+        io::copy(&mut (&mut original).take(end - start), &mut copy)?;
+    }
 }
 
 /// Some file systems refuse to set times and modes, and only `make` would miss them.

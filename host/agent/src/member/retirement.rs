@@ -43,8 +43,8 @@ pub fn retire(Retire { root, members, keep }: Retire) -> Result {
 /// Removes what takes much room, and is of no use to somebody who looks into the folder.
 fn shrink(folder: &Path) -> Result {
     remove(&folder.join("env"))?;
-    remove(&folder.join(OFFLINE_SNAPSHOTS))?;
     if !is_kept(folder) {
+        remove(&folder.join(OFFLINE_SNAPSHOTS))?;
         remove(&folder.join("data"))?;
     }
     let weights = pattern::expand(folder, "*/exchange/*.safetensors");

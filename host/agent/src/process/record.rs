@@ -35,6 +35,7 @@ pub struct Recorder {
     claim: File,
     status: Option<File>,
     pid: i32,
+    has_failed: bool,
 }
 
 impl Recorder {
@@ -60,7 +61,8 @@ impl Recorder {
             .write_all(line.as_bytes())
             .cannot("write", &path)
             .inspect_err(|_| _ = fs::remove_file(&path))?;
-        let recorder = Self { claim, status: File::create_new(folder.join("status")).ok(), pid: 0 };
+        let status = File::create_new(folder.join("status")).ok();
+        let recorder = Self { claim, status, pid: 0, has_failed: false };
         // This takes the file's disk block, so that a job which fills the disk still gets its code.
         recorder.write_status("- -");
         Ok(Some(recorder))
@@ -76,11 +78,16 @@ impl Recorder {
     }
 
     pub fn record_end_of_logs(&mut self) {
-        self.claim.write_all(b"over\n").ok();
+        self.has_failed |= self.claim.write_all(b"over\n").is_err();
     }
 
     pub fn record_end_of_descendants(&mut self) {
-        self.claim.write_all(b"empty\n").ok();
+        self.has_failed |= self.claim.write_all(b"empty\n").is_err();
+    }
+
+    /// Returns whether an end could not be recorded, as on a full disk that copies on write.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
     }
 
     fn write_status(&self, code_and_time: &str) {

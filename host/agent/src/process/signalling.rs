@@ -87,17 +87,18 @@ impl Signaller {
         &self.progress
     }
 
+    /// A stop that has begun with another signal goes on with that one.
     pub fn continue_from(&mut self, progress: Progress) {
+        self.signal = progress.signal.unwrap_or(self.signal);
         self.progress = progress;
     }
 
     pub fn has_begun(&self) -> bool {
-        self.progress.signal == Some(self.signal)
+        self.progress.signal.is_some()
     }
 
     pub fn begin(&mut self, exempt_groups: BTreeSet<i32>) {
         self.progress.signal = Some(self.signal);
-        self.progress.signalled.clear();
         self.progress.exempt_groups = exempt_groups;
     }
 
@@ -179,6 +180,18 @@ impl Signaller {
             false
         });
     }
+}
+
+/// Returns the programs that handle the signal, and are not below another one that does.
+pub fn topmost_handlers(found: &Descendants, signal: Signal) -> Vec<&Process> {
+    let tree = Tree { found, signal };
+    let mut level: Vec<_> = found.roots().collect();
+    let mut handlers = Vec::new();
+    for _ in 0..MAX_DEPTH {
+        handlers.extend(level.extract_if(.., |process| tree.is_handler(process)));
+        level = level.into_iter().flat_map(|process| found.children(process)).collect();
+    }
+    handlers
 }
 
 /// Classifies a member's processes for one signal.

@@ -94,17 +94,23 @@ pub fn serve() -> Result {
         let memory_kills = MemoryKills::from_now(launch.is_in_container);
         let started =
             gpu_claim.as_ref().map_err(Failure::clone).and_then(|_| start(&launch, &signals));
+        let gpu_claim = gpu_claim.ok().flatten();
         let (started, reply) = match started {
             Ok(started) => (started, Ok(())),
             Err(failure) => (None, Err(failure)),
         };
         // The process runs on whether or not the agent is still there.
         send(&agent, &reply).ok();
-        if let Some((recorder, running)) = started {
+        if let Some((mut recorder, running)) = started {
             let _schedule = launch.snapshots.as_ref().map(|it| Schedule::start(&launch.member, it));
-            supervise(&launch, recorder, running, memory_kills, is_subreaper);
+            supervise(&launch, &mut recorder, running, gpu_claim, memory_kills, is_subreaper);
+            // Without a complete record, only this process's own end shows that the job has ended.
+            if recorder.has_failed() {
+                return Ok(());
+            }
+        } else {
+            drop(gpu_claim);
         }
-        drop(gpu_claim);
         descendants::set_own_mark(None);
         (&agent).write_all(&[FREE]).ok();
         basic::wake(&launch.wake_fifo, launch.folder.as_os_str().as_bytes());
@@ -164,8 +170,9 @@ fn feed(input: &[u8]) -> Result<io::PipeReader> {
 /// Returns once the process, its descendants and its logs have all ended.
 fn supervise(
     launch: &Launch,
-    mut recorder: Recorder,
+    recorder: &mut Recorder,
     mut running: Running,
+    mut gpu_claim: Option<HeldClaim>,
     mut memory_kills: MemoryKills,
     is_subreaper: bool,
 ) {
@@ -192,7 +199,8 @@ fn supervise(
             }
             recorder.record_exit(code);
             has_recorded_exit = true;
-            limit_at = None;
+            // A process that was left behind keeps a GPU only by using it.
+            gpu_claim.take();
             has_news = true;
         }
         memory_kills.forget_old(now);

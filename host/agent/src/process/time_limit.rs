@@ -85,7 +85,7 @@ pub fn enforce(Enforcement { limit, remaining, folder, wake_fifo }: Enforcement)
     };
     wait_while(remaining, is_running);
     if !is_running() {
-        return Ok(());
+        return stop_leftovers(&limit, &folder);
     }
     basic::touch(&member.folder.join(marker::TIMED_OUT)).ok();
     basic::wake(&wake_fifo, b"");
@@ -107,7 +107,22 @@ pub fn enforce(Enforcement { limit, remaining, folder, wake_fifo }: Enforcement)
     if record::read_status(&folder).mark != Some(member.mark) {
         return Ok(());
     }
-    stop::stop(&limit.stop)
+    stop::stop(&limit.stop, || true)
+}
+
+/// Stops what an ended process has left running. The member itself has not timed out.
+fn stop_leftovers(limit: &TimeLimit, folder: &Path) -> Result {
+    let has_leftovers = || {
+        let claim = record::Claim::read(folder).filter(|it| it.mark == limit.stop.member.mark);
+        claim.is_some_and(|claim| !claim.is_empty && claim.supervisor().is_some())
+    };
+    // A process that still runs has its own limit, which also marks the member as timed out.
+    let has_running_process = || {
+        let folders = stop::process_folders(&limit.stop);
+        folders.iter().map(|it| record::read_status(it)).any(|it| it.alive && !it.has_ended())
+    };
+    wait_while(Duration::MAX, || has_leftovers() && has_running_process());
+    if has_leftovers() { stop::stop(&limit.stop, || true) } else { Ok(()) }
 }
 
 fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {

@@ -25,7 +25,11 @@ use crate::{
 const LINE_BYTES: usize = 256;
 
 pub fn read_progress(ReadProgress(journal): ReadProgress) -> Result<Position> {
-    Ok(recorded(&basic::read_text(&journal.path), &journal).unwrap_or_default())
+    if !journal.path.exists() {
+        return Ok(Position::default());
+    }
+    // The agent of a lost connection may still be writing its last batch.
+    Ok(recorded(&line_of(&Lock::wait(&journal.path)?), &journal).unwrap_or_default())
 }
 
 pub fn receive(upload: &Upload, call: &Call) -> Result {

@@ -195,7 +195,7 @@ fn external(job: &Job) -> Option<ExternalJobView> {
 fn files(job: &Job, folder: &JobFolder) -> JobFiles {
     // JSON cannot hold a path that is not UTF-8, which a job may give its checkpoint.
     let as_text = |path: PathBuf| PathBuf::from(path.to_string_lossy().into_owned());
-    let outputs = folder.outputs(job.attempts.len());
+    let outputs = folder.outputs(job);
     JobFiles {
         has_outputs: outputs.read_dir().is_ok_and(|mut entries| entries.next().is_some()),
         outputs: as_text(outputs),

@@ -38,7 +38,7 @@ impl LastCopy<'_> {
         let survey = self.remote.survey().await?;
         // An offline snapshot goes first, since it is the best guide to whether the rest is whole.
         let offline = match end {
-            End::Succeeded => Fetched::Unchanged,
+            End::Succeeded if !self.slot.is_in_gang => Fetched::Unchanged,
             _ => {
                 let Self { remote, slot, downloader, timing, .. } = self;
                 let mut copy = OfflineCopy { remote, slot, downloader, timing: *timing };

@@ -73,7 +73,7 @@ pub(super) struct Pending {
 
 impl EventLoop {
     /// Runs until told to quit, and returns the session credentials for the next daemon. An error
-    /// means that records could not be stored, in which case none of their actions were started.
+    /// means that records could not be stored, in which case no action that needs them was started.
     pub fn run(mut self) -> Result<SessionCredentials> {
         let outcome = self.serve();
         if let Err(error) = &outcome {

@@ -14,7 +14,7 @@ pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Re
     if job.training.committed > 0 {
         folder.models(job).save(job.training.committed, &folder.saved_model())?;
     }
-    let outputs = folder.outputs(job.attempts.len());
+    let outputs = folder.outputs(job);
     fs::create_dir_all(&outputs).with_context(|| format!("cannot create {}", outputs.display()))?;
     // If members disagree on a file, the leader's version wins and the others are kept beside it.
     let precedence = |member: &&schedhost_core::Member| {

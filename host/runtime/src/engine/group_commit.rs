@@ -92,6 +92,8 @@ mod tests {
     use super::*;
 
     const MEMBER: MemberId = MemberId { job: JobId(1), index: 0 };
+    const SUCCESS: Exit =
+        Exit { code: Some(0), at: Timestamp(1), error_line: None, follows_memory_kill: false };
 
     fn effects(exit: Option<Exit>, actions: Vec<Action>) -> Effects {
         let placement = Placement { slot: 0, machine: "lab".into(), devices: Vec::new() };
@@ -107,7 +109,7 @@ mod tests {
 
     #[test]
     fn nothing_is_started_signalled_or_removed_before_its_record_is_stored() {
-        let exit = Some(Exit { code: Some(0), at: Timestamp(1), error_line: None });
+        let exit = Some(SUCCESS);
         let can_wait = |exit, action| GroupCommit::default().can_take(&effects(exit, vec![action]));
         assert!(can_wait(exit.clone(), Action::Stop(MEMBER, Signal::Term)));
         assert!(!can_wait(None, Action::Stop(MEMBER, Signal::Term)));
@@ -118,7 +120,7 @@ mod tests {
 
     #[test]
     fn only_the_latest_record_of_a_job_is_stored() {
-        let exit = Some(Exit { code: Some(0), at: Timestamp(1), error_line: None });
+        let exit = Some(SUCCESS);
         let mut group = GroupCommit::default();
         group.add(&mut effects(None, Vec::new()));
         let mut latest = effects(exit.clone(), Vec::new());

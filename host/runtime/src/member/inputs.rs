@@ -142,7 +142,7 @@ fn results(job: &Job, state: &StateFolder) -> Result<BTreeMap<PathBuf, PathBuf>>
     }
     roots.extend(folder.model(job).map(|model| ("model.safetensors".into(), model)));
     if job.spec.has_outputs() {
-        roots.push((PathBuf::new(), folder.outputs(job.attempts.len())));
+        roots.push((PathBuf::new(), folder.outputs(job)));
     }
 
     let mut files = BTreeMap::new();

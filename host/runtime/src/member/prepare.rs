@@ -102,7 +102,10 @@ impl Preparer<'_> {
         let mut variables = vec![
             ("SCHEDHOST_JOB_ID", self.record.job().id.to_string()),
             ("SCHEDHOST_JOB_NAME", spec.name.clone()),
-            ("SCHEDHOST_ATTEMPT", self.record.member().attempt.to_string()),
+            (
+                "SCHEDHOST_ATTEMPT",
+                self.record.job().run_number(self.record.member().attempt).to_string(),
+            ),
             ("SCHEDHOST_MACHINE", placement.machine.clone()),
             ("SCHEDHOST_RANK", placement.slot.to_string()),
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use schedhost_core::{Exit, Phase, Signal};
+use schedhost_core::{Exit, Phase, Reason, Signal};
 use schedhost_fleet::{Machine, Status, Workspace, retired_path};
 use schedhost_snapshot::BlobStore;
 use tokio::time::sleep;
@@ -120,6 +120,10 @@ impl OutputCollector {
     pub async fn collect(&self) -> Result<()> {
         if self.was_lost_with_results() {
             self.workspace.keep().await.ok();
+            let submitted = self.record.job().submitted;
+            let folder =
+                retired_path(&self.workspace.project_folder(), self.record.id(), submitted);
+            self.reporter.warn(format!("what {} wrote stays in {folder} there", self.record));
         }
         let member = self.record.member();
         if member.lost || member.workspace_info.is_none() {
@@ -137,7 +141,12 @@ impl OutputCollector {
     fn was_lost_with_results(&self) -> bool {
         let member = self.record.member();
         let mut exits = member.processes.iter().filter_map(|process| process.exit.as_ref());
-        member.lost && self.record.spec().has_outputs() && exits.any(Exit::is_success)
+        // A job on an unreachable machine times out by the host's clock, though it may have ended.
+        let ending = self.record.job().attempts[member.attempt - 1].ending();
+        let has_timed_out =
+            ending.is_some_and(|it| matches!(it.reason, Some(Reason::RunLimit { .. })));
+        let has_results = self.record.spec().has_outputs() && exits.any(Exit::is_success);
+        member.lost && (has_results || has_timed_out)
     }
 
     async fn download(&self) -> Result<()> {

@@ -61,8 +61,9 @@ impl JobFolder {
         })
     }
 
-    /// Returns an attempt's output folder. Each attempt has its own, so a retry overwrites nothing.
-    pub fn outputs(&self, attempt: usize) -> PathBuf {
+    /// Returns the latest attempt's output folder. Each has its own, so a retry overwrites nothing.
+    pub fn outputs(&self, job: &Job) -> PathBuf {
+        let attempt = job.run_number(job.attempts.len());
         self.0.join(if attempt > 1 { format!("outputs-{attempt}") } else { "outputs".into() })
     }
 

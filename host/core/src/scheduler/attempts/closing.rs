@@ -42,8 +42,10 @@ pub(super) fn close(job: &mut JobHandle, explained_metrics: &BTreeSet<String>) -
         return Some(Sequel::EndJob(Box::new(Ending { at: now, ..ending })));
     }
 
+    if !attempt.has_lost_gpu_race() {
+        record.queued = now;
+    }
     record.retries_used += u32::from(!is_free);
-    record.queued = now;
     let reason = ending.into_reason();
     let event = match next_try {
         Some(NextTry::SameSave) => EventKind::RequeuedWithSameSave { reason },
