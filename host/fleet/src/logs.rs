@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{error::sanitize, failure_line};
+use crate::{Status, error::sanitize, failure_line};
 
 /// Receives the path and the new size of a log's copy, after each append to it.
 pub type LogListener = Arc<dyn Fn(&Path, u64) + Send + Sync>;
@@ -23,6 +23,12 @@ impl Logs {
     /// Returns the two files whose names begin with `stem`.
     pub fn at(stem: &Path) -> Self {
         Self { stdout: stem.with_extension("out"), stderr: stem.with_extension("err") }
+    }
+
+    /// Returns whether the copies are as long as the logs were at this status.
+    pub fn have_caught_up_with(&self, status: &Status) -> bool {
+        let size = |path: &Path| path.metadata().map_or(0, |file| file.len());
+        size(&self.stdout) >= status.stdout && size(&self.stderr) >= status.stderr
     }
 
     /// Returns the end of stderr, or of stdout if stderr is blank.

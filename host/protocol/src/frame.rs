@@ -16,7 +16,8 @@ pub enum FrameKind {
     Final,
     /// Cancels a call.
     Close,
-    /// Says that the oldest unacknowledged `Part` or `End` of any call has arrived.
+    /// Says that the oldest unacknowledged `Part` or `End` of any call has arrived. In place of a
+    /// call's id, it carries the largest window that its sender allows.
     Arrived,
     /// Says that the oldest unread `Part` or `End` of this call has been read.
     Read,

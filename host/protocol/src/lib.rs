@@ -23,6 +23,7 @@ pub mod process;
 mod raw_path;
 mod request;
 pub mod transfer;
+mod transfer_budget;
 pub mod usage;
 mod window;
 

@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 
 use crate::{
     Frame, FrameKind, ProtocolError,
+    transfer_budget::{self, Transfer},
     window::{self, MIN_FRAME_BYTES, Window},
 };
 
@@ -54,6 +55,8 @@ struct StreamState {
     /// Whether the peer has replied or cancelled, and so expects nothing more.
     is_finished: bool,
     last_activity: Instant,
+    /// This is set once the call has used the window, in either direction.
+    transfer: Option<Transfer>,
 }
 
 /// What a frame asks of the multiplexer's owner.
@@ -99,11 +102,13 @@ impl Multiplexer {
             FrameKind::Notice => return Ok(Some(Incoming::Notice(frame.body))),
             FrameKind::Open => return self.accept(frame).map(|call| Some(Incoming::Call(call))),
             FrameKind::Arrived => {
-                self.state().window.record_arrival(Instant::now());
+                let offered = usize::try_from(frame.stream).unwrap_or(usize::MAX);
+                let limit = offered.min(transfer_budget::share());
+                self.state().window.record_arrival(Instant::now(), limit);
                 self.0.window_changed.notify_one();
             }
             FrameKind::Part | FrameKind::End => {
-                self.write(FrameKind::Arrived, 0, Bytes::new());
+                self.write(FrameKind::Arrived, transfer_budget::share() as u64, Bytes::new());
                 self.deliver(frame)?;
             }
             FrameKind::Final | FrameKind::Close | FrameKind::Read => self.deliver(frame)?,
@@ -149,6 +154,7 @@ impl Multiplexer {
             unread_cost: 0,
             is_finished: state.is_closed,
             last_activity: Instant::now(),
+            transfer: None,
         };
         state.streams.insert(id, stream);
         Stream { multiplexer: self.clone(), id, changed }
@@ -160,6 +166,9 @@ impl Multiplexer {
         let Some(stream) = state.streams.get_mut(&frame.stream) else { return Ok(()) };
         stream.last_activity = Instant::now();
         stream.is_finished |= matches!(frame.kind, FrameKind::Final | FrameKind::Close);
+        if matches!(frame.kind, FrameKind::Part | FrameKind::End) {
+            stream.transfer.get_or_insert_with(Transfer::begin);
+        }
         match frame.kind {
             FrameKind::Read => stream.unread_cost -= stream.unread.pop_front().unwrap_or(0),
             FrameKind::Close => {
@@ -292,6 +301,7 @@ impl Stream {
             if stream.is_finished {
                 return Err(ProtocolError::Closed);
             }
+            stream.transfer.get_or_insert_with(Transfer::begin);
             stream.unread.push_back(cost(&body));
             stream.unread_cost += cost(&body);
             window.record_sent(cost(&body), Instant::now());

@@ -48,7 +48,8 @@ impl Window {
         self.in_flight += cost;
     }
 
-    pub fn record_arrival(&mut self, now: Instant) {
+    /// `limit` is the largest window for which both sides have the memory.
+    pub fn record_arrival(&mut self, now: Instant, limit: usize) {
         let Some((cost, sent)) = self.frames.pop_front() else { return };
         let delay = now - sent;
         let was_in_use = self.in_flight >= self.size / 2;
@@ -56,14 +57,15 @@ impl Window {
         self.base_delay = self.base_delay.min(delay);
         if delay - self.base_delay <= TARGET_DELAY {
             if was_in_use {
-                self.size = (self.size + cost).min(MAX_BYTES);
+                self.size += cost;
             }
         } else if self.size == MIN_BYTES && self.in_flight <= MIN_BYTES {
             // The queue is somebody else's. Yielding to it any further would starve the transfer.
             self.base_delay = delay;
         } else {
-            self.size = self.size.saturating_sub(cost / 2).max(MIN_BYTES);
+            self.size = self.size.saturating_sub(cost / 2);
         }
+        self.size = self.size.min(limit).clamp(MIN_BYTES, MAX_BYTES);
     }
 }
 
@@ -95,9 +97,22 @@ mod tests {
                 sent += bytes;
             }
             now = now.max(arrivals.pop_front().unwrap());
-            window.record_arrival(now);
+            window.record_arrival(now, usize::MAX);
         }
         (sent as f64 / 60.0 / bytes_per_second, longest_queue)
+    }
+
+    #[test]
+    fn the_window_keeps_within_a_limit_that_has_shrunk() {
+        let now = Instant::now();
+        let mut window = Window::new();
+        for (limit, expected) in [(usize::MAX, MAX_BYTES), (1 << 20, 1 << 20), (0, MIN_BYTES)] {
+            for _ in 0..20 {
+                window.record_sent(window.size(), now);
+                window.record_arrival(now, limit);
+            }
+            assert_eq!(window.size(), expected);
+        }
     }
 
     #[test]

@@ -23,7 +23,7 @@ use crate::{
 
 /// A new member's first sample covers this long.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const INTERVAL: Duration = Duration::from_secs(5);
+const INTERVAL: Duration = Duration::from_secs(10);
 /// Measuring a large process takes the kernel long, so the interval grows to this many times that.
 const COST_FACTOR: u32 = 20;
 const LONGEST_INTERVAL: Duration = Duration::from_secs(60);

@@ -21,6 +21,7 @@ pub(super) struct MetricsCollector<'a> {
     rank: u32,
     /// Only a member's first process warns, since the others usually print the same.
     warns: bool,
+    log_files: Logs,
     logs: LogMetricsReader<'a>,
     metrics_file: MetricsDownload<'a>,
     sent: Metrics,
@@ -43,6 +44,7 @@ impl<'a> MetricsCollector<'a> {
             inbox,
             rank: plan.rank,
             warns: index == 0,
+            log_files: logs.clone(),
             logs: LogMetricsReader::new(logs.clone(), &record.spec().log_metrics),
             metrics_file: MetricsDownload::new(process, plan, record.spec().limits.log_bytes),
             sent: Metrics::new(),
@@ -54,9 +56,14 @@ impl<'a> MetricsCollector<'a> {
         let mut watch = self.process.watch();
         loop {
             tokio::time::sleep(REPORT_PERIOD).await;
-            self.metrics_file.catch_up(&watch.until(|_| true).await).await;
+            let status = watch.until(|_| true).await;
+            let is_downloaded = self.log_files.have_caught_up_with(&status);
+            self.metrics_file.catch_up(&status).await;
             let logged = self.logs.catch_up().await;
             self.send(logged);
+            if is_downloaded {
+                watch.until(|later| *later != status).await;
+            }
         }
     }
 
