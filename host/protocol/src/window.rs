@@ -1,7 +1,7 @@
 //! Decides how many bytes of large messages may be on their way at once.
 //!
 //! SSH and TCP would buffer megabytes, and a signal or a log line would wait behind them all. So
-//! the window grows only while frames arrive without queueing, as in LEDBAT (RFC 6817).
+//! the window follows the delay of frames, as in TCP Vegas, and is adjusted once in each round trip.
 
 use std::{
     collections::VecDeque,
@@ -12,6 +12,8 @@ use crate::Frame;
 
 /// The longest that a frame should wait behind others.
 const TARGET_DELAY: Duration = Duration::from_millis(20);
+/// A queue this short means that the link has room to spare.
+const NEGLIGIBLE_DELAY: Duration = Duration::from_millis(5);
 pub(crate) const MIN_FRAME_BYTES: usize = 16 << 10;
 const MIN_BYTES: usize = 2 * MIN_FRAME_BYTES;
 pub(crate) const MAX_BYTES: usize = 8 << 20;
@@ -23,11 +25,26 @@ pub(crate) struct Window {
     in_flight: usize,
     /// The round trip of a frame that waits behind none of ours.
     base_delay: Duration,
+    round: Option<Round>,
+}
+
+/// What has been seen since the window was last adjusted.
+struct Round {
+    began: Instant,
+    /// Frames are sent in bursts, so only the shortest delay shows a lasting queue.
+    least_delay: Duration,
+    was_in_use: bool,
 }
 
 impl Window {
     pub fn new() -> Self {
-        Self { size: MIN_BYTES, frames: VecDeque::new(), in_flight: 0, base_delay: Duration::MAX }
+        Self {
+            size: MIN_BYTES,
+            frames: VecDeque::new(),
+            in_flight: 0,
+            base_delay: Duration::MAX,
+            round: None,
+        }
     }
 
     pub fn size(&self) -> usize {
@@ -36,7 +53,7 @@ impl Window {
 
     /// Returns the length for the next frame's body. Several must fit, to keep the link busy.
     pub fn frame_bytes(&self) -> usize {
-        (self.size / 4).clamp(MIN_FRAME_BYTES, Frame::MAX_BODY_BYTES)
+        (self.size / 8).clamp(MIN_FRAME_BYTES, Frame::MAX_BODY_BYTES)
     }
 
     pub fn has_room(&self) -> bool {
@@ -52,20 +69,34 @@ impl Window {
     pub fn record_arrival(&mut self, now: Instant, limit: usize) {
         let Some((cost, sent)) = self.frames.pop_front() else { return };
         let delay = now - sent;
-        let was_in_use = self.in_flight >= self.size / 2;
-        self.in_flight -= cost;
         self.base_delay = self.base_delay.min(delay);
-        if delay - self.base_delay <= TARGET_DELAY {
-            if was_in_use {
-                self.size += cost;
-            }
-        } else if self.size == MIN_BYTES && self.in_flight <= MIN_BYTES {
-            // The queue is somebody else's. Yielding to it any further would starve the transfer.
-            self.base_delay = delay;
-        } else {
-            self.size = self.size.saturating_sub(cost / 2);
+        let round =
+            self.round.get_or_insert(Round { began: sent, least_delay: delay, was_in_use: false });
+        round.least_delay = round.least_delay.min(delay);
+        round.was_in_use |= self.in_flight >= self.size / 2;
+        self.in_flight -= cost;
+        if let Some(round) = self.round.take_if(|round| sent >= round.began) {
+            self.adjust(&round);
+            self.round = Some(Round { began: now, least_delay: Duration::MAX, was_in_use: false });
         }
         self.size = self.size.min(limit).clamp(MIN_BYTES, MAX_BYTES);
+    }
+
+    fn adjust(&mut self, round: &Round) {
+        let queue = round.least_delay - self.base_delay;
+        if queue > TARGET_DELAY && self.size == MIN_BYTES {
+            // The queue is somebody else's. Yielding to it any further would starve the transfer.
+            self.base_delay = round.least_delay;
+            return;
+        }
+        let factor = if queue < NEGLIGIBLE_DELAY {
+            2.0
+        } else {
+            (self.base_delay + TARGET_DELAY).div_duration_f64(round.least_delay).min(2.0)
+        };
+        if round.was_in_use || factor < 1.0 {
+            self.size = (self.size as f64 * factor) as usize;
+        }
     }
 }
 
@@ -117,12 +148,16 @@ mod tests {
 
     #[test]
     fn a_transfer_fills_the_link_and_keeps_its_queue_short() {
-        for (rate, round_trips) in
-            [(1e6, [10, 10]), (12e6, [30, 30]), (40e6, [100, 100]), (12e6, [10, 150])]
-        {
+        for (rate, round_trips) in [
+            (1e6, [10, 10]),
+            (6e6, [100, 100]),
+            (12e6, [30, 30]),
+            (40e6, [100, 100]),
+            (12e6, [10, 150]),
+        ] {
             let (share, queue) = simulate(rate, round_trips);
-            assert!(share > 0.75, "{share} of {rate} B/s with {round_trips:?} ms");
-            let limit = Duration::from_millis(70 + round_trips[1]);
+            assert!(share > 0.9, "{share} of {rate} B/s with {round_trips:?} ms");
+            let limit = Duration::from_millis(60);
             assert!(queue < limit, "{queue:?} at {rate} B/s with {round_trips:?} ms");
         }
     }
