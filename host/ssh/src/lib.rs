@@ -10,6 +10,7 @@ mod destination;
 mod environment;
 mod error;
 mod hop;
+mod inbox;
 mod key_file;
 mod keyring;
 mod known_hosts;

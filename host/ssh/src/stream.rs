@@ -9,18 +9,16 @@ use std::{
 
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, client::Msg};
 use tokio::{
-    io::{
-        AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, ReadBuf, copy_buf, duplex,
-    },
+    io::{AsyncRead, AsyncWrite, BufReader, DuplexStream, ReadBuf, copy_buf, duplex},
     sync::watch,
     time::sleep,
 };
 
-use crate::Error;
+use crate::{
+    Error,
+    inbox::{Inbox, InboxWriter, inbox},
+};
 
-/// russh grants the server more window as data arrives, whether or not it is read, and stalls the
-/// whole connection when one channel's queue is full. A large buffer makes such a stall unlikely.
-const UNREAD_LIMIT: usize = 32 << 20;
 const UNSENT_LIMIT: usize = 256 << 10;
 /// How long a dropped stream may take to send what was written to it.
 const LINGER: Duration = Duration::from_secs(5);
@@ -34,7 +32,7 @@ const LINGER: Duration = Duration::from_secs(5);
 /// or tunnels) may block until this one is read or dropped.
 #[derive(Debug)]
 pub struct Stream {
-    incoming: DuplexStream,
+    incoming: Inbox,
     outgoing: DuplexStream,
     /// The server's reply to a request. The background task also watches this channel to learn that
     /// the stream has been dropped.
@@ -43,7 +41,7 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(channel: Channel<Msg>) -> Self {
-        let (incoming, received) = duplex(UNREAD_LIMIT);
+        let (received, incoming) = inbox();
         let (outgoing, to_send) = duplex(UNSENT_LIMIT);
         let (replied, reply) = watch::channel(false);
         tokio::spawn(async move {
@@ -72,18 +70,19 @@ impl Stream {
     }
 }
 
-async fn receive(mut from: ChannelReadHalf, mut to: DuplexStream, replied: &watch::Sender<bool>) {
+async fn receive(mut from: ChannelReadHalf, to: InboxWriter, replied: &watch::Sender<bool>) {
+    let mut to = Some(to);
     while let Some(message) = from.wait().await {
         match message {
             ChannelMsg::Data { data } => {
-                let _ = to.write_all(&data).await;
+                if let Some(to) = &to {
+                    to.write(data).await;
+                }
             }
             ChannelMsg::ExtendedData { data, .. } => {
                 tracing::debug!("remote stderr: {:?}", String::from_utf8_lossy(&data));
             }
-            ChannelMsg::Eof => {
-                let _ = to.shutdown().await;
-            }
+            ChannelMsg::Eof => to = None,
             ChannelMsg::Success => {
                 let _ = replied.send(true);
             }
