@@ -136,7 +136,7 @@ fn a_claim_lasts_as_long_as_its_job_without_a_scheduler_or_an_agent() {
     first.open_gate();
     second.ok(&["wait", &job]);
 
-    // The first job has run, so it is not queued again although its GPU has a new holder.
+    // The first job has run, so it is not queued again although its GPU has a new owner.
     hold(&second, &ONE_GPU);
     first.ok(&["wait", "1"]);
 }

@@ -147,9 +147,9 @@ impl Ledger {
 
     /// Makes a device foreign until it is reported free, even while members of ours have shares of
     /// it. Jobs that are placed beside each other would otherwise keep trying it in turns.
-    pub fn mark_device_taken(&mut self, name: &str, device: u32, holder: String) {
+    pub fn mark_device_taken(&mut self, name: &str, device: u32, owner: String) {
         let Some(record) = self.records.get_mut(name) else { return };
-        record.device_users.insert(device, holder);
+        record.device_users.insert(device, owner);
         record.taken_devices.insert(device);
         self.update_foreign_devices(name, None);
     }

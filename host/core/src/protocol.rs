@@ -54,7 +54,7 @@ pub enum Input {
     GpuTaken {
         member: MemberId,
         index: u32,
-        holder: String,
+        owner: String,
     },
     Planned(Vec<MemberId>, Result<Plan, String>),
     External(MemberId, ExternalJobEvent),

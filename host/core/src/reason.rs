@@ -38,8 +38,8 @@ pub enum Reason {
     ProcessExited { process: String, exit: Exit },
     #[error("on {machine}, {problem}")]
     CouldNotStart { machine: String, problem: String },
-    #[error("GPU {index} of {machine} was taken by {holder}")]
-    GpuTaken { machine: String, index: u32, holder: String },
+    #[error("GPU {index} of {machine} was taken by {owner}")]
+    GpuTaken { machine: String, index: u32, owner: String },
     #[error("{member} is unreachable")]
     MemberUnreachable { member: String },
     #[error("{member} was lost after being unreachable for {}: {why}", format_duration(*.after))]

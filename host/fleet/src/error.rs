@@ -31,7 +31,7 @@ pub enum ErrorKind {
     /// Another scheduler has claimed the GPU with this index.
     GpuTaken {
         index: u32,
-        holder: String,
+        owner: String,
     },
     /// The host's disk needs this many free bytes for the step to succeed.
     HostDiskFull {

@@ -128,12 +128,12 @@ fn find_conflict(request: &ClaimRequest, claims: &[GpuClaim]) -> Option<ForeignC
         return None;
     }
     request.claim.gpus.iter().find_map(|gpu| {
-        let mut holders = claims.iter().filter(|claim| claim.has(gpu));
-        if holders.clone().any(|holder| holder.scheduler_id == request.claim.scheduler_id) {
+        let mut owners = claims.iter().filter(|claim| claim.has(gpu));
+        if owners.clone().any(|owner| owner.scheduler_id == request.claim.scheduler_id) {
             return None;
         }
-        let holder = holders.next()?;
-        Some(ForeignClaim { gpu: gpu.clone(), job: holder.job, user: holder.user.clone() })
+        let owner = owners.next()?;
+        Some(ForeignClaim { gpu: gpu.clone(), job: owner.job, user: owner.user.clone() })
     })
 }
 

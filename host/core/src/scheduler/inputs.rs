@@ -55,8 +55,8 @@ pub(super) fn route(
                 }
             });
         }
-        Input::GpuTaken { member, index, holder } => {
-            machines::gpu_taken(driver, member, index, holder);
+        Input::GpuTaken { member, index, owner } => {
+            machines::gpu_taken(driver, member, index, owner);
         }
         Input::Planned(members, plan) => driver.planned(&members, plan),
         Input::Reported { member, rank, metrics } => {

@@ -85,12 +85,12 @@ pub(super) fn devices_in_use(driver: &mut Driver, name: &str, users: BTreeMap<u3
 
 /// Handles a member whose GPU another scheduler has claimed first. The job is not at fault, so it
 /// goes back to the queue. If other members run, this one is treated as evicted.
-pub(super) fn gpu_taken(driver: &mut Driver, id: MemberId, index: u32, holder: String) {
+pub(super) fn gpu_taken(driver: &mut Driver, id: MemberId, index: u32, owner: String) {
     let member = driver.context.jobs.member(id).filter(|member| member.stage < Stage::Stopping);
     let Some(machine) = member.map(|member| member.placement.machine.clone()) else { return };
-    driver.context.cluster.ledger.mark_device_taken(&machine, index, holder.clone());
+    driver.context.cluster.ledger.mark_device_taken(&machine, index, owner.clone());
     driver.queue.review_all(driver.context);
-    let reason = Reason::GpuTaken { machine, index, holder };
+    let reason = Reason::GpuTaken { machine, index, owner };
     driver.execute(id.job, |execution, job, _| {
         let has_running_peer = job.active_members().any(|it| it.id != id && it.launched.is_some());
         if has_running_peer {

@@ -119,7 +119,7 @@ fn jobs_that_lose_a_shared_gpu_wait_for_it_and_use_no_retry() {
     world.submit(half, &[]);
     for job in [1, 2] {
         let member = crate::member(job, 0);
-        world.send_input(Input::GpuTaken { member, index: 0, holder: "alice".into() });
+        world.send_input(Input::GpuTaken { member, index: 0, owner: "alice".into() });
         world.run_except(|action| action.job() != JobId(job));
         assert!(world.scheduler.why_waiting(JobId(job)).unwrap().contains("in use by alice"));
         assert_eq!((world.job(job).attempts.len(), world.job(job).retries_used), (1, 0));

@@ -78,7 +78,7 @@ fn check(request: &ClaimGpus, conflict: Option<ForeignClaim>) -> Result<(), Erro
         return Err(Error::invalid_reply("the machine refused a GPU that was not asked for"));
     }
     let index = conflict.gpu.index;
-    let holder = describe_claim(&conflict);
-    let message = format!("GPU {index} is in use by {holder}");
-    Err(Error::new(ErrorKind::GpuTaken { index, holder }, message))
+    let owner = describe_claim(&conflict);
+    let message = format!("GPU {index} is in use by {owner}");
+    Err(Error::new(ErrorKind::GpuTaken { index, owner }, message))
 }

@@ -95,14 +95,14 @@ impl GpuUsers {
             let process = Some(Process::new(listed)).filter(|it| !it.is_ignored(ignored))?;
             Some((*facts.uuids.get(&listed.uuid)?, process.describe()))
         };
-        let holder = |device: &Device| {
+        let owner = |device: &Device| {
             let gpu = facts.gpu(device.index);
             let claim = lists.claims.iter().find(|claim| claim.gpu.is_same(&gpu))?;
             Some((device.index, describe_claim(claim)))
         };
         let mut users: BTreeMap<_, _> = lists.processes.iter().filter_map(user).collect();
         if *ignored != IgnoredGpuProcesses::All {
-            users.extend(facts.capacity.devices.iter().filter_map(holder));
+            users.extend(facts.capacity.devices.iter().filter_map(owner));
         }
         report(users);
     }

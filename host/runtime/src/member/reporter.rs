@@ -49,9 +49,9 @@ impl Reporter {
     pub fn fault(&self, error: &anyhow::Error) {
         let exit_code = match error.downcast_ref().map(Error::kind) {
             Some(ErrorKind::CommandFailed { code, .. }) => Some(*code),
-            Some(ErrorKind::GpuTaken { index, holder }) => {
-                let holder = holder.clone();
-                return self.input(Input::GpuTaken { member: self.member, index: *index, holder });
+            Some(ErrorKind::GpuTaken { index, owner }) => {
+                let owner = owner.clone();
+                return self.input(Input::GpuTaken { member: self.member, index: *index, owner });
             }
             _ => None,
         };

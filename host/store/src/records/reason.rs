@@ -20,7 +20,7 @@ record! {
         Preempted {},
         ProcessExited { process: String, exit: Exit },
         CouldNotStart { machine: String, problem: String },
-        GpuTaken { machine: String, index: u32, holder: String },
+        GpuTaken { machine: String, index: u32, owner: String },
         MemberUnreachable { member: String },
         MemberLost { member: String, after: Duration, why: String },
         OutputsUnreachable { cause: Box<Reason> },
