@@ -9,7 +9,7 @@ use std::{
 };
 
 use schedhost_protocol::{
-    AnyRequest, Frame, GREETING, Header, Incoming, Multiplexer, Notice, decode, encode,
+    AnyRequest, Buffer, Frame, GREETING, Header, Incoming, Multiplexer, Notice, decode, encode,
     machine::{MachineFacts, Probe},
 };
 
@@ -181,7 +181,8 @@ fn read_frame(input: &mut impl Read) -> io::Result<Frame> {
     let mut header = [0; Header::BYTES];
     input.read_exact(&mut header)?;
     let header = Header::parse(header).map_err(io::Error::other)?;
-    let mut body = vec![0; header.body_bytes];
+    let mut body = Buffer::with_capacity(header.body_bytes);
+    body.resize(header.body_bytes, 0);
     input.read_exact(&mut body)?;
     Ok(header.with_body(body.into()))
 }

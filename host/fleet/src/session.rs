@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes};
 use schedhost_protocol::{
-    Event, Failure, Frame, Header, Incoming, Message, Multiplexer, Notice, ProtocolError, Request,
-    Stream, decode, encode,
+    Buffer, Event, Failure, Frame, Header, Incoming, Message, Multiplexer, Notice, ProtocolError,
+    Request, Stream, decode, encode,
 };
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter},
@@ -220,13 +220,14 @@ async fn read_frame(input: &mut (impl AsyncRead + Unpin)) -> Result<Frame, Strin
     let mut header = [0; Header::BYTES];
     input.read_exact(&mut header).await.map_err(|_| closed())?;
     let header = Header::parse(header).map_err(|error| format!("its agent misbehaved: {error}"))?;
-    let mut body = BytesMut::with_capacity(header.body_bytes).limit(header.body_bytes);
-    while body.has_remaining_mut() {
-        if input.read_buf(&mut body).await.unwrap_or(0) == 0 {
+    let mut body = Buffer::with_capacity(header.body_bytes);
+    let mut room = (&mut *body).limit(header.body_bytes);
+    while room.has_remaining_mut() {
+        if input.read_buf(&mut room).await.unwrap_or(0) == 0 {
             return Err(closed());
         }
     }
-    Ok(header.with_body(body.into_inner().freeze()))
+    Ok(header.with_body(body.into()))
 }
 
 async fn write_frames(

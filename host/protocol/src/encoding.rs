@@ -3,28 +3,24 @@
 use std::{fmt, marker::PhantomData};
 
 use bytes::Bytes;
+use postcard::ser_flavors::Size;
 use serde::{
     Deserialize, Deserializer, Serialize,
     de::{self, SeqAccess, Visitor},
 };
 
+use crate::{Buffer, ProtocolError};
+
 /// The most entries in a list that an agent sends. An entry takes more memory than bytes, so a
 /// limit on a message's length is not enough.
 pub(crate) const MAX_LIST_LENGTH: usize = 2_000_000;
 
-/// The reason why a connection or a call cannot go on.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum ProtocolError {
-    #[error("the connection was closed")]
-    Closed,
-    #[error("it sent more than the {0} bytes that were expected")]
-    TooLong(u64),
-    #[error("it broke the protocol: {0}")]
-    Violation(&'static str),
-}
-
 pub fn encode(message: &impl Serialize) -> Bytes {
-    postcard::to_allocvec(message).expect("plain data encodes into memory").into()
+    let failure = "plain data encodes into memory";
+    let size = postcard::serialize_with_flavor(message, Size::default()).expect(failure);
+    let mut buffer = Buffer::with_capacity(size);
+    postcard::to_io(message, &mut *buffer).expect(failure);
+    buffer.into()
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, ProtocolError> {

@@ -6,10 +6,12 @@
 //!
 //! This crate does no I/O, so the host's tasks and the agent's threads run the same code.
 
+mod buffer;
 pub mod checkpoint;
 pub mod checkpoint_names;
 pub mod command;
 mod encoding;
+mod error;
 mod failure;
 pub mod files;
 mod frame;
@@ -27,7 +29,9 @@ mod transfer_budget;
 pub mod usage;
 mod window;
 
-pub use encoding::{ProtocolError, decode, encode};
+pub use buffer::Buffer;
+pub use encoding::{decode, encode};
+pub use error::ProtocolError;
 pub use failure::Failure;
 pub use frame::{Frame, FrameKind, Header};
 pub use mask::Mask;

@@ -27,6 +27,8 @@ pub fn probe(Probe { workdir, owner_id }: &Probe) -> Result<MachineFacts> {
     for name in ["members", "ended", "mirrors", "belfry"] {
         create_folder(&root.join(name))?;
     }
+    #[cfg(target_os = "linux")]
+    spread_subfolders(&root.join("members")).ok();
     let cache_name = set_up_cache(&workdir, &root)?;
     let environment = Environment::of_machine();
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
@@ -43,6 +45,15 @@ pub fn probe(Probe { workdir, owner_id }: &Probe) -> Result<MachineFacts> {
         visible_devices: environment.text("CUDA_VISIBLE_DEVICES"),
         interfaces: interfaces.map(|it| (it.name.clone(), it.ip())).collect(),
     })
+}
+
+/// Tells ext4 that the subfolders are unrelated, as `chattr +T` does. Otherwise it keeps them in one
+/// block group, and each new file may have to search past all that earlier jobs have just deleted.
+#[cfg(target_os = "linux")]
+fn spread_subfolders(folder: &Path) -> std::io::Result<()> {
+    use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
+    let folder = fs::File::open(folder)?;
+    Ok(ioctl_setflags(&folder, ioctl_getflags(&folder)? | IFlags::TOPDIR)?)
 }
 
 pub fn bound_ports() -> Vec<u16> {

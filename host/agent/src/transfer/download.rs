@@ -6,7 +6,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use schedhost_protocol::{
-    Frame,
+    Buffer, Frame,
     transfer::{Download, Downloaded, Prefix, Source},
 };
 
@@ -38,7 +38,7 @@ pub fn send(Download { source, received }: &Download, call: &Call) -> Result<Dow
 
 struct Output<'a> {
     call: &'a Call,
-    buffer: Vec<u8>,
+    buffer: Buffer,
     to_skip: u64,
     skipped_crc32: crc32fast::Hasher,
     expected_crc32: u32,
@@ -49,7 +49,7 @@ impl<'a> Output<'a> {
     fn new(call: &'a Call, received: Prefix) -> Self {
         Self {
             call,
-            buffer: Vec::new(),
+            buffer: Buffer::with_capacity(Frame::MAX_BODY_BYTES),
             to_skip: received.length,
             skipped_crc32: crc32fast::Hasher::new(),
             expected_crc32: received.crc32,
@@ -60,7 +60,6 @@ impl<'a> Output<'a> {
     /// Reads straight into the frames, which spares a large file one copy.
     fn send_all(&mut self, mut file: impl Read) -> io::Result<()> {
         loop {
-            self.buffer.reserve_exact(Frame::MAX_BODY_BYTES);
             if (&mut file).take(Frame::MAX_BODY_BYTES as u64).read_to_end(&mut self.buffer)? == 0 {
                 return Ok(());
             }
@@ -75,13 +74,13 @@ impl Write for Output<'_> {
         self.buffer.extend_from_slice(&bytes[..count]);
         if self.buffer.len() == Frame::MAX_BODY_BYTES {
             self.flush()?;
-            self.buffer.reserve_exact(Frame::MAX_BODY_BYTES);
         }
         Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let mut bytes = bytes::Bytes::from(std::mem::take(&mut self.buffer));
+        let next = Buffer::with_capacity(Frame::MAX_BODY_BYTES);
+        let mut bytes = bytes::Bytes::from(std::mem::replace(&mut self.buffer, next));
         if self.to_skip > 0 {
             let skipped = bytes.split_to((bytes.len() as u64).min(self.to_skip) as usize);
             self.skipped_crc32.update(&skipped);
