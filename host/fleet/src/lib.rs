@@ -31,6 +31,7 @@ mod script_file;
 mod session;
 mod spec;
 mod submit_host;
+mod subscriptions;
 mod transport;
 mod upload;
 mod usage;

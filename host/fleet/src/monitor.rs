@@ -3,17 +3,23 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use schedhost_protocol::{
     Notice,
     process::{ProcessStatus, RefreshWatches, Statuses},
 };
 use tokio::{sync::watch, time::sleep};
 
-use crate::{Error, error::TryError, session::Session};
+use crate::{
+    Error,
+    error::TryError,
+    session::Session,
+    subscriptions::{Subject, Subscriptions},
+};
 
 /// A busy agent is asked this often whether it still responds, since silence does not show that.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
@@ -104,10 +110,23 @@ pub(crate) struct Monitor(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    last_id: u64,
     by_folder: HashMap<String, Weak<Subscription>>,
-    by_id: HashMap<u64, (String, watch::Sender<Option<Status>>)>,
-    session: Weak<Session>,
+    processes: Subscriptions<WatchedProcess>,
+}
+
+struct WatchedProcess {
+    folder: String,
+    statuses: watch::Sender<Option<Status>>,
+}
+
+impl Subject for WatchedProcess {
+    fn start_notice(&self, id: u64) -> Notice {
+        Notice::Watch { id, folder: (&self.folder).into() }
+    }
+
+    fn stop_notice(id: u64) -> Notice {
+        Notice::Unwatch { id }
+    }
 }
 
 /// The one subscription that all watches of a process share.
@@ -120,16 +139,14 @@ struct Subscription {
 impl Monitor {
     /// Subscribes to a process. Its status reflects every request that has had its reply.
     pub fn watch(&self, folder: &str) -> Watch {
-        let mut state = self.state();
+        let mut state = self.0.lock();
         let known = state.by_folder.get(folder).and_then(Weak::upgrade);
         let subscription = known.unwrap_or_else(|| {
-            state.last_id += 1;
-            let id = state.last_id;
             let (sender, statuses) = watch::channel(None);
+            let id =
+                state.processes.add(WatchedProcess { folder: folder.into(), statuses: sender });
             let subscription = Arc::new(Subscription { id, statuses, monitor: self.clone() });
             state.by_folder.insert(folder.to_owned(), Arc::downgrade(&subscription));
-            state.by_id.insert(id, (folder.to_owned(), sender));
-            state.notify(&Notice::Watch { id, folder: folder.into() });
             subscription
         });
         Watch { statuses: subscription.statuses.clone(), _subscription: subscription }
@@ -137,18 +154,14 @@ impl Monitor {
 
     /// Has the agent of a new session report on all watched processes.
     pub fn attach(&self, session: &Arc<Session>) {
-        let mut state = self.state();
-        state.session = Arc::downgrade(session);
-        for (&id, (folder, _)) in &state.by_id {
-            state.notify(&Notice::Watch { id, folder: folder.into() });
-        }
+        self.0.lock().processes.attach(session);
     }
 
     /// Returns once the agent has stopped responding.
     pub async fn check_heartbeat(&self, session: &Session) -> Result<Infallible, TryError> {
         loop {
             sleep(HEARTBEAT_INTERVAL).await;
-            if session.has_calls() || !self.state().by_id.is_empty() {
+            if session.has_calls() || !self.0.lock().processes.is_empty() {
                 session.call(RefreshWatches).await?;
             }
         }
@@ -156,35 +169,23 @@ impl Monitor {
 
     pub fn update(&self, id: u64, status: ProcessStatus, uptime: Duration) {
         let status = Status::new(status, uptime);
-        let Some((_, sender)) = self.state().by_id.get(&id).cloned() else { return };
-        sender.send_if_modified(|known| {
+        let mut state = self.0.lock();
+        let Some(process) = state.processes.get_mut(id) else { return };
+        process.statuses.send_if_modified(|known| {
             // The first estimate of the end is kept, so that a new estimate is no change.
             let ended = status.ended.and(known.and_then(|known| known.ended)).or(status.ended);
             known.replace(Status { ended, ..status }) != *known
         });
     }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl State {
-    fn notify(&self, notice: &Notice) {
-        if let Some(session) = self.session.upgrade() {
-            session.notify(notice);
-        }
-    }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let mut state = self.monitor.state();
-        let Some((folder, _)) = state.by_id.remove(&self.id) else { return };
+        let mut state = self.monitor.0.lock();
+        let Some(WatchedProcess { folder, .. }) = state.processes.remove(self.id) else { return };
         // A new subscription may have taken the folder's entry meanwhile.
         if state.by_folder.get(&folder).is_some_and(|entry| entry.strong_count() == 0) {
             state.by_folder.remove(&folder);
         }
-        state.notify(&Notice::Unwatch { id: self.id });
     }
 }

@@ -3,13 +3,11 @@
 mod batches;
 mod entry;
 
-use std::{
-    sync::{Arc, Mutex, PoisonError},
-    time::Instant,
-};
+use std::{sync::Arc, time::Instant};
 
 use batches::BatchReader;
 pub(crate) use entry::{Contents, FileOrigin, UploadEntry};
+use parking_lot::Mutex;
 use schedhost_protocol::{
     AnyRequest, encode,
     files::FileOperation,
@@ -54,7 +52,7 @@ impl Upload<'_> {
     }
 
     fn take_first_try_operations(&self) -> Vec<FileOperation> {
-        std::mem::take(&mut self.before_first_try.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut self.before_first_try.lock())
     }
 
     async fn try_once(

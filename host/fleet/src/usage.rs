@@ -1,12 +1,12 @@
 //! Keeps the latest sample of each running member, and a summary of its samples, in memory.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use itertools::Itertools;
+use parking_lot::Mutex;
 use schedhost_core::{MemberId, Sample, Usage, UsageSummary};
 use schedhost_protocol::{
     Notice,
@@ -14,7 +14,10 @@ use schedhost_protocol::{
 };
 use tokio::sync::watch;
 
-use crate::session::Session;
+use crate::{
+    session::Session,
+    subscriptions::{Subject, Subscriptions},
+};
 
 /// A sample that follows the last one sooner than this is dropped, whatever the agent sends.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(500);
@@ -66,22 +69,13 @@ impl Sampling {
 
 impl Drop for Sampling {
     fn drop(&mut self) {
-        let mut state = self.samplings.state();
-        state.entries.remove(&self.id);
-        state.notify(&Notice::StopSampling { id: self.id });
+        self.samplings.0.lock().remove(self.id);
     }
 }
 
 /// All that is sampled on one machine.
 #[derive(Clone, Default)]
-pub(crate) struct Samplings(Arc<Mutex<State>>);
-
-#[derive(Default)]
-struct State {
-    last_id: u64,
-    entries: BTreeMap<u64, Entry>,
-    session: Weak<Session>,
-}
+pub(crate) struct Samplings(Arc<Mutex<Subscriptions<Entry>>>);
 
 struct Entry {
     request: SamplingRequest,
@@ -90,37 +84,39 @@ struct Entry {
     last_update: Option<Instant>,
 }
 
+impl Subject for Entry {
+    fn start_notice(&self, id: u64) -> Notice {
+        Notice::StartSampling { id, target: self.target.clone() }
+    }
+
+    fn stop_notice(id: u64) -> Notice {
+        Notice::StopSampling { id }
+    }
+}
+
 impl Samplings {
     pub fn start(&self, request: SamplingRequest, target: Target) -> Sampling {
-        let mut state = self.state();
-        state.last_id += 1;
-        let id = state.last_id;
         let initial = LiveUsage { member: request.member, latest: None, summary: request.summary };
         let (live, updates) = watch::channel(initial);
-        state.notify(&Notice::StartSampling { id, target: target.clone() });
-        state.entries.insert(id, Entry { request, target, live, last_update: None });
+        let id = self.0.lock().add(Entry { request, target, live, last_update: None });
         Sampling { id, updates, samplings: self.clone() }
     }
 
     /// Has the agent of a new session sample all the members.
     pub fn attach(&self, session: &Arc<Session>) {
-        let mut state = self.state();
-        state.session = Arc::downgrade(session);
-        for (&id, entry) in &state.entries {
-            state.notify(&Notice::StartSampling { id, target: entry.target.clone() });
-        }
+        self.0.lock().attach(session);
     }
 
     /// Forgets the latest samples, which say nothing about the present once the connection is lost.
     pub fn detach(&self) {
-        for entry in self.state().entries.values() {
+        for entry in self.0.lock().iter() {
             entry.live.send_modify(|live| live.latest = None);
         }
     }
 
     pub fn update(&self, id: u64, sample: Option<usage::Sample>) {
-        let mut state = self.state();
-        let Some(entry) = state.entries.get_mut(&id) else { return };
+        let mut entries = self.0.lock();
+        let Some(entry) = entries.get_mut(id) else { return };
         if entry.last_update.is_some_and(|at| at.elapsed() < SHORTEST_INTERVAL) {
             return;
         }
@@ -135,19 +131,7 @@ impl Samplings {
     }
 
     pub fn list(&self) -> Vec<LiveUsage> {
-        self.state().entries.values().map(|entry| entry.live.borrow().clone()).collect()
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl State {
-    fn notify(&self, notice: &Notice) {
-        if let Some(session) = self.session.upgrade() {
-            session.notify(notice);
-        }
+        self.0.lock().iter().map(|entry| entry.live.borrow().clone()).collect()
     }
 }
 

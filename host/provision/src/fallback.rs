@@ -1,11 +1,10 @@
 //! Tries another key when a session key has expired.
 
-use std::sync::Mutex;
-
+use parking_lot::Mutex;
 use reqwest::{StatusCode, header::HeaderMap};
 use schedhost_core::Fault;
 
-use crate::{http_client::Reply, lock};
+use crate::http_client::Reply;
 
 /// The keys that were refused when another was accepted. Keys are remembered by value rather than
 /// by source, so that a new session key is tried first again.
@@ -23,7 +22,7 @@ impl ExpiredKeys {
     ) -> Result<Reply, Fault> {
         let mut keys = fallbacks;
         keys.insert(0, first);
-        let expired = lock(&self.0).clone();
+        let expired = self.0.lock().clone();
         keys.sort_by_key(|key| expired.contains(key));
 
         let mut tried = 0;
@@ -31,7 +30,7 @@ impl ExpiredKeys {
             let reply = send(keys[tried].clone())?;
             if !refuses_the_key(&reply) {
                 if tried > 0 {
-                    *lock(&self.0) = keys[..tried].to_vec();
+                    *self.0.lock() = keys[..tried].to_vec();
                 }
                 return Ok(reply);
             }

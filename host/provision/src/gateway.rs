@@ -2,10 +2,11 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use reqwest::{
     Method, StatusCode,
     header::{HeaderMap, HeaderName, HeaderValue, LOCATION},
@@ -25,7 +26,6 @@ use crate::{
     gcloud,
     google::{Identity, QUOTA_HEADER, TokenCache},
     http_client::{HttpClient, HttpRequest, MAX_BODY_BYTES, Reply},
-    lock,
     rate_limit::RateLimiter,
     secrets::Secrets,
 };
@@ -99,7 +99,7 @@ impl Gateway {
     /// make every running machine appear to be gone.
     pub fn offer_environment(&self, environment: Arc<Variables>) {
         if matches!(self.key(&environment), Ok(Some(_))) {
-            let mut client_env = lock(&self.client_env);
+            let mut client_env = self.client_env.lock();
             if client_env.environment != environment {
                 *client_env = ClientEnv::new(environment);
             }
@@ -132,7 +132,7 @@ impl Gateway {
     }
 
     fn client_env(&self) -> Arc<ClientEnv> {
-        lock(&self.client_env).clone()
+        self.client_env.lock().clone()
     }
 
     fn finder<'a>(&'a self, environment: &'a Variables) -> Option<CredentialFinder<'a>> {

@@ -3,13 +3,11 @@
 //! A library signs the assertions. Token requests use the same HTTP client as other requests, so
 //! the same checks and limits apply.
 
-use std::{
-    sync::Mutex,
-    time::{Duration, Instant, SystemTime},
-};
+use std::time::{Duration, Instant, SystemTime};
 
 use itertools::Itertools;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use parking_lot::Mutex;
 use reqwest::{
     Method,
     header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
@@ -22,7 +20,6 @@ use url::{Url, form_urlencoded};
 use crate::{
     address,
     http_client::{HttpClient, HttpRequest, Reply, secret_header},
-    lock,
     secrets::Secrets,
 };
 
@@ -264,7 +261,7 @@ impl TokenCache {
         secrets: &Secrets,
         deadline: Instant,
     ) -> Result<HeaderMap, Fault> {
-        let mut latest = lock(&self.0);
+        let mut latest = self.0.lock();
         let is_usable =
             |token: &&Token| token.owner == *identity && SystemTime::now() < token.renew_at;
         if let Some(token) = latest.as_ref().filter(is_usable) {
@@ -276,6 +273,6 @@ impl TokenCache {
 
     /// Discards a token that the provider rejected, unless it has already been replaced.
     pub fn reject(&self, headers: &HeaderMap) {
-        lock(&self.0).take_if(|token| token.headers == *headers);
+        self.0.lock().take_if(|token| token.headers == *headers);
     }
 }

@@ -18,10 +18,7 @@ mod rate_limit;
 mod secrets;
 mod template;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::BTreeMap;
 
 pub use address::is_loopback;
 pub use exec::HostPlaceholders;
@@ -31,12 +28,6 @@ pub use grant::{Consent, Grant, GrantError};
 
 /// The environment of the user's command, which may differ from this process's environment.
 pub type Variables = BTreeMap<String, String>;
-
-/// Locks a mutex and ignores poisoning, because no lock in this crate guards anything that a panic
-/// could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Returns an environment variable's value, unless it is unset or blank.
 fn variable<'a>(environment: &'a Variables, name: &str) -> Option<&'a str> {

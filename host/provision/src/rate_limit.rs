@@ -1,15 +1,15 @@
 //! Enforces rate limits and `Retry-After` across all of an adapter's calls.
 
 use std::{
-    sync::Mutex,
     thread,
     time::{Duration, Instant, SystemTime},
 };
 
+use parking_lot::Mutex;
 use reqwest::{Method, StatusCode, header::RETRY_AFTER};
 use schedhost_core::{Fault, access::RateLimit, format_duration};
 
-use crate::{http_client::Reply, lock};
+use crate::http_client::Reply;
 
 /// `Retry-After` is capped, because a longer wait would delay releasing machines that cost money.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -47,7 +47,7 @@ impl RateLimiter {
 impl Bucket {
     pub fn wait_until_allowed(&self, deadline: Instant) -> Result<(), Fault> {
         loop {
-            let mut next_allowed = lock(&self.next_allowed);
+            let mut next_allowed = self.next_allowed.lock();
             let now = Instant::now();
             let wait = next_allowed.saturating_duration_since(now);
             if now + wait >= deadline {
@@ -70,7 +70,7 @@ impl Bucket {
     /// request may have been slow to arrive.
     pub fn record_reply(&self, reply: &Reply) {
         let pause = retry_after(reply).unwrap_or_default().min(MAX_RETRY_AFTER).max(self.gap);
-        let mut next_allowed = lock(&self.next_allowed);
+        let mut next_allowed = self.next_allowed.lock();
         *next_allowed = (*next_allowed).max(Instant::now() + pause);
     }
 }

@@ -1,12 +1,11 @@
 //! Redacts secrets from replies, program output and errors.
 
-use std::{cmp::Reverse, sync::Mutex};
+use std::cmp::Reverse;
 
 use memchr::memmem;
+use parking_lot::Mutex;
 use schedhost_core::Fault;
 use url::form_urlencoded;
-
-use crate::lock;
 
 const REDACTED: &[u8] = b"[hidden]";
 /// A shorter string is not treated as a secret, because redacting it would garble ordinary words.
@@ -25,7 +24,7 @@ impl Secrets {
         let json = serde_json::Value::from(secret).to_string();
         let json = &json[1..json.len() - 1];
         let in_url = form_urlencoded::byte_serialize(secret.as_bytes()).collect();
-        let mut known = lock(&self.0);
+        let mut known = self.0.lock();
         for form in [secret.to_owned(), json.to_owned(), json.replace('/', r"\/"), in_url] {
             if !known.contains(&form) {
                 known.push(form);
@@ -35,7 +34,7 @@ impl Secrets {
     }
 
     pub fn redact(&self, bytes: Vec<u8>) -> Vec<u8> {
-        lock(&self.0).iter().fold(bytes, |bytes, secret| {
+        self.0.lock().iter().fold(bytes, |bytes, secret| {
             let mut redacted = Vec::new();
             let mut copied = 0;
             for start in memmem::find_iter(&bytes, secret) {

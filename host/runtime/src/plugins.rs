@@ -3,10 +3,11 @@
 use std::{
     collections::HashMap,
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::{Context, Result, anyhow};
+use parking_lot::Mutex;
 use schedhost_core::PluginRef;
 use schedhost_sandbox::{Limits, Plugin, Sandbox};
 use schedhost_snapshot::BlobStore;
@@ -56,10 +57,7 @@ impl Plugins {
     pub fn import(&self, name: &str, bytes: &[u8]) -> Result<PluginRef> {
         let plugin = self.sandbox.load(name, bytes)?;
         let blob = Some(BlobStore::id_of(bytes));
-        self.loaded
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert((name.to_owned(), blob.clone()), plugin);
+        self.loaded.lock().insert((name.to_owned(), blob.clone()), plugin);
         Ok(PluginRef { name: name.to_owned(), blob, settings: serde_json::Map::new() })
     }
 
@@ -67,7 +65,7 @@ impl Plugins {
         let key = (name.clone(), blob.clone());
         // The lock is held while compiling, so that a gang's members do not all compile the same
         // code.
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = self.loaded.lock();
         if let Some(plugin) = loaded.get(&key) {
             return Ok(plugin.clone());
         }

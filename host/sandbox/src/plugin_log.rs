@@ -3,9 +3,11 @@
 use std::{
     collections::VecDeque,
     mem,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 use crate::{
     bindings::log::Level,
@@ -33,7 +35,7 @@ pub(crate) struct LogRateLimit(Arc<Mutex<Option<(Instant, usize)>>>);
 impl LogRateLimit {
     /// Counts a line, and returns its number within the current minute.
     fn count(&self, now: Instant) -> usize {
-        let mut minute = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut minute = self.0.lock();
         minute.take_if(|(started, _)| now.duration_since(*started) >= Duration::from_mins(1));
         let (_, lines) = minute.get_or_insert((now, 0));
         *lines += 1;

@@ -1,10 +1,8 @@
 //! Pools the SSH connections to one machine, and opens more as the server's limits require.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{fmt, sync::Arc};
 
+use parking_lot::Mutex;
 use russh::ChannelOpenFailure;
 use tokio::time::Instant;
 
@@ -195,12 +193,12 @@ impl fmt::Debug for Connection {
 impl Pool {
     fn add(&self, link: Link) -> Arc<Link> {
         let link = Arc::new(link);
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::clone(&link));
+        self.0.lock().push(Arc::clone(&link));
         link
     }
 
     fn newest_except(&self, tried: &[Arc<Link>]) -> Option<Arc<Link>> {
-        let mut links = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut links = self.0.lock();
         links.retain(|link| !link.is_closed());
         links.iter().rfind(|link| !tried.iter().any(|old| Arc::ptr_eq(old, link))).cloned()
     }

@@ -2,10 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use russh::{
     Channel, ChannelOpenFailure, Preferred, cipher,
     client::{self, Config, Msg},
@@ -166,7 +167,7 @@ fn timeout_error(limit: Duration) -> Error {
 /// Returns the semaphore that limits this process's concurrent logins to one server.
 fn login_semaphore(hop: &Hop) -> Arc<Semaphore> {
     static SEMAPHORES: Mutex<BTreeMap<String, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
-    let mut semaphores = SEMAPHORES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut semaphores = SEMAPHORES.lock();
     semaphores.retain(|_, semaphore| semaphore.strong_count() > 0);
     // Behind different proxies, one address means different servers.
     let server = format!("{} {:?} {:?}", hop.address(), hop.jumps, hop.proxy_command);

@@ -12,10 +12,11 @@ use std::{
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::symlink},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Weak},
 };
 
 use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -165,7 +166,7 @@ type Held = BTreeMap<PathBuf, Weak<PathBuf>>;
 /// only one process at a time uses a state folder.
 fn held() -> MutexGuard<'static, Held> {
     static HELD: Mutex<Held> = Mutex::new(BTreeMap::new());
-    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+    HELD.lock()
 }
 
 fn hold(held: &mut Held, folder: PathBuf) -> Version {

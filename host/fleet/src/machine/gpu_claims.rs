@@ -1,11 +1,8 @@
 //! Keeps the members' GPUs claimed on their machine, where other schedulers see the claims.
 
-use std::{
-    collections::BTreeMap,
-    convert::Infallible,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc};
 
+use parking_lot::{Mutex, MutexGuard};
 use schedhost_protocol::{
     gpu_claims::{CLAIM_TIMEOUT, ClaimGpus, ForeignClaim, ReleaseGpus},
     process::Spawn,
@@ -68,7 +65,7 @@ impl GpuClaims {
     }
 
     fn claims(&self) -> MutexGuard<'_, BTreeMap<u64, ClaimGpus>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -3,11 +3,12 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
+use parking_lot::{Mutex, MutexGuard};
 use schedhost_core::{CloudCall, CloudReply, CloudRules, CloudSpec, Fault, Offer, Query};
 use schedhost_fleet::Variables;
 
@@ -82,7 +83,7 @@ impl CloudAdapters {
 
     /// Opens an adapter, which may mean compiling it.
     fn open_now(&self, name: String, spec: CloudSpec) -> Result<Cloud> {
-        let _guard = self.opening.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.opening.lock();
         if let Some(cloud) = self.find(&name, &spec) {
             return Ok(cloud);
         }
@@ -106,7 +107,7 @@ impl CloudAdapters {
     }
 
     fn lock_opened(&self) -> MutexGuard<'_, Opened> {
-        self.opened.lock().unwrap_or_else(PoisonError::into_inner)
+        self.opened.lock()
     }
 }
 
@@ -124,7 +125,7 @@ impl Cloud {
     /// Caches the result of a search so that it is not repeated, because the provider may limit the
     /// rate of searches.
     pub fn cache_offers(&self, query: Query, offers: Vec<Offer>) {
-        let mut quoted = self.quoted.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut quoted = self.quoted.lock();
         quoted.retain(|(other, at, _)| *other != query && at.elapsed() < QUOTE_LIFETIME);
         quoted.push((query, Instant::now(), offers));
     }
@@ -139,7 +140,7 @@ impl Cloud {
     }
 
     fn take_quoted(&self, query: &Query) -> Option<Vec<Offer>> {
-        let mut quoted = self.quoted.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut quoted = self.quoted.lock();
         let index = quoted.iter().position(|(other, ..)| other == query)?;
         let (_, at, offers) = quoted.swap_remove(index);
         (at.elapsed() < QUOTE_LIFETIME).then_some(offers)

@@ -3,10 +3,11 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use schedhost_snapshot::BlobStore;
 use schedhost_store::Store;
 use tokio::task::JoinHandle;
@@ -58,7 +59,7 @@ impl Housekeeping {
         let state = self.state.clone();
         let lock = self.backup_lock.clone();
         let back_up = move || {
-            let _guard = lock.lock().unwrap_or_else(PoisonError::into_inner);
+            let _guard = lock.lock();
             state.back_up_files(plugin_blobs.iter().map(String::as_str));
         };
         self.tasks.file_work.spawn_blocking(back_up, Panic::log_if_any);

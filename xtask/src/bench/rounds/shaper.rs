@@ -3,10 +3,12 @@
 use std::{
     io::{self, Read, Write},
     net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Mutex, PoisonError, mpsc},
+    sync::{Arc, mpsc},
     thread,
     time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 const BYTES_PER_SECOND: f64 = 200e6 / 8.0;
 /// The delay in each direction.
@@ -73,7 +75,7 @@ impl Wire {
 
     /// Reserves the wire for `bytes`, and returns when the first and the last of them are sent.
     fn reserve(&self, bytes: usize) -> (Instant, Instant) {
-        let mut free_at = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut free_at = self.0.lock();
         let now = Instant::now();
         let first = free_at.map_or(now, |free_at| free_at.max(now));
         let last = first + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);

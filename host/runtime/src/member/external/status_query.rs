@@ -3,10 +3,11 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Weak},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use schedhost_core::{CommandOutput, ExternalJob};
 use tokio::time::{Instant, sleep_until};
 
@@ -36,7 +37,7 @@ impl SharedStatusQueries {
         let place = (machine.name(), &spec.project, &spec.environment, variables, inherited);
         let key = blake3::hash(format!("{place:?} {:?}", job.commands.status).as_bytes());
 
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = self.0.lock();
         all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             all.retain(|_, shared_query| shared_query.strong_count() > 0);
             let shared_query = Arc::default();

@@ -1,11 +1,9 @@
 //! The cloud I/O for one adapter call. It records live requests, or replays recorded ones, and can
 //! inject faults into a replay.
 
-use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
+use parking_lot::{Mutex, MutexGuard};
 use schedhost_core::{
     Fault,
     access::{CloudIo, Output, Pairs, Request, Response},
@@ -68,7 +66,7 @@ impl RecordedIo {
     }
 
     fn log(&self) -> MutexGuard<'_, ExchangeLog> {
-        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+        self.log.lock()
     }
 
     fn record_exchange<T>(
