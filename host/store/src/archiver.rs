@@ -67,8 +67,8 @@ impl Archiver {
                 result = Err(error);
                 continue;
             }
-            for job in &jobs {
-                remove_if_unchanged(&live.write(), job)?;
+            for jobs in jobs.chunks(JobRows::PER_BATCH) {
+                remove_unchanged(&live.write(), jobs)?;
             }
         }
         result
@@ -76,13 +76,15 @@ impl Archiver {
 }
 
 /// A job that was resumed while it was being copied stays live.
-fn remove_if_unchanged(live: &Database, job: &JobRows) -> Result<(), Error> {
-    if JobRows::read(live, job.id)?.as_ref() != Some(job) {
-        return Ok(());
-    }
-    let last_archived = last_archived(live)?.max(job.id);
+fn remove_unchanged(live: &Database, jobs: &[JobRows]) -> Result<(), Error> {
+    let mut last_archived = last_archived(live)?;
     let mut batch = live.batch();
-    job.remove(&mut batch);
+    for job in jobs {
+        if job.is_stored_in(live)? {
+            job.remove(&mut batch);
+            last_archived = last_archived.max(job.id);
+        }
+    }
     batch.put(&Table::LastArchived.into(), &last_archived.0)?;
     batch.set_flag(&Table::NeedsCompaction.into(), true)?;
     batch.apply()

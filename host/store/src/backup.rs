@@ -24,8 +24,10 @@ use crate::{
     tables,
 };
 
-/// The file is compacted when it has grown by this much, and has also doubled.
-const MIN_GROWTH: usize = 4 << 20;
+/// The file is compacted when it has grown by this much, and by `GROWTH_FACTOR` times its size.
+/// Compacting reads every unfinalized job, and holds up the scheduler meanwhile.
+const MIN_GROWTH: usize = 16 << 20;
+const GROWTH_FACTOR: usize = 4;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -199,7 +201,7 @@ impl BackupWriter {
         file.write_all(&bytes)?;
         fs::rename(temporary, &self.path)?;
         self.file = Some(file);
-        self.bytes_left = bytes.len().max(MIN_GROWTH);
+        self.bytes_left = MIN_GROWTH.max(GROWTH_FACTOR * bytes.len());
         Ok(())
     }
 }

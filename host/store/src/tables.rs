@@ -79,7 +79,6 @@ fn read_part<R: DeserializeOwned>(db: &Database, table: Table, id: JobId) -> Res
 }
 
 /// Everything that a database holds about a finalized job, for moving it to another database.
-#[derive(PartialEq)]
 pub(crate) struct JobRows {
     pub id: JobId,
     pub terms: Vec<Term>,
@@ -87,11 +86,19 @@ pub(crate) struct JobRows {
 }
 
 impl JobRows {
+    /// This many jobs are moved with one batch. A batch blocks other writers, but each costs sled two
+    /// writes to the disk.
+    pub const PER_BATCH: usize = 32;
+
     /// Returns `None` if the database does not have the job, or the job is not finalized.
     pub fn read(database: &Database, id: JobId) -> Result<Option<Self>, Error> {
         let Some(job) = read_job(database, id)?.filter(Job::is_finalized) else { return Ok(None) };
-        let rows = JOB_TABLES.into_iter().flat_map(|table| database.rows(Key::of_job(table, id)));
-        Ok(Some(Self { id, terms: Term::all_of(&job), rows: rows.try_collect()? }))
+        Ok(Some(Self { id, terms: Term::all_of(&job), rows: read_rows(database, id)? }))
+    }
+
+    /// Returns whether the database has the job exactly as it was read.
+    pub fn is_stored_in(&self, database: &Database) -> Result<bool, Error> {
+        Ok(read_rows(database, self.id)? == self.rows)
     }
 
     pub fn insert(&self, batch: &mut Batch) {
@@ -111,6 +118,10 @@ impl JobRows {
             batch.remove(&term.key(self.id));
         }
     }
+}
+
+fn read_rows(database: &Database, id: JobId) -> Result<Vec<Row>, Error> {
+    JOB_TABLES.into_iter().flat_map(|table| database.rows(Key::of_job(table, id))).collect()
 }
 
 pub(crate) fn write_event(

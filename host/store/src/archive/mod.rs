@@ -96,12 +96,14 @@ impl Archive {
     pub fn store(&self, shard: Shard, jobs: &[JobRows]) -> Result<(), Error> {
         // The shard must stay open from the first write to the flush, or a failed write could go unseen.
         let terms = self.with_shard(shard, |database| {
-            for job in jobs {
+            for jobs in jobs.chunks(JobRows::PER_BATCH) {
                 let mut batch = database.batch();
-                if let Some(earlier_copy) = JobRows::read(database, job.id)? {
-                    earlier_copy.remove(&mut batch);
+                for job in jobs {
+                    if let Some(earlier_copy) = JobRows::read(database, job.id)? {
+                        earlier_copy.remove(&mut batch);
+                    }
+                    job.insert(&mut batch);
                 }
-                job.insert(&mut batch);
                 batch.apply()?;
             }
             database.flush()?;
