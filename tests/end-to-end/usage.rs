@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{
     gpus::with_gpus,
+    renting::{Provider, Rig, TOTAL},
     world::{GATE, Outcome, Running, World, assert_contains, each},
 };
 
@@ -59,6 +60,21 @@ fn gpu_use_is_shown_while_a_job_runs_and_its_summary_outlasts_the_scheduler() {
     assert!((11..90).contains(&usage["mean"]["gpu_percent"].as_u64().unwrap()), "{usage}");
     world.ok(&["report", &job, "--output", "@OUT@/report.html"]);
     assert_contains(&world.read("report.html"), &["peak VRAM", "<td>90%</td>", "<td>9.0 GiB</td>"]);
+}
+
+#[test]
+fn machines_shows_what_is_used_on_a_rental() {
+    let Some(rig) = Rig::new(Provider::Vast) else { return };
+    rig.add_cloud("poll = '100ms'", Some(TOTAL));
+    rig.add_job(&format!("command = '{GATE}'"));
+    let run = rig.start(&["run"]);
+    rig.await_instance("running");
+    await_sample(&rig, "1", |_| true);
+    let listed = rig.ok(&["machines"]);
+    assert_contains(listed.split_once("RENTAL").unwrap().1, &["USAGE", "CPUs", "RAM"]);
+    rig.open_gate();
+    run.finish().exits(0);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]

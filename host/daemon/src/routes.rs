@@ -22,6 +22,7 @@ pub(crate) fn with_scheduler(scheduler: &Arc<RunningScheduler>) -> Router {
         .handle(jobs::resume)
         .handle(submission::quote)
         .handle(submission::submit)
+        .handle(rentals::list)
         .handle(rentals::accounts)
         .handle(rentals::release)
         .handle(control::configure)
@@ -38,13 +39,15 @@ pub(crate) fn with_scheduler(scheduler: &Arc<RunningScheduler>) -> Router {
 }
 
 pub(crate) fn without_scheduler(records: &Records) -> Router {
-    let routes = Router::new().handle(jobs::list_offline).with_state(Arc::new(records.clone()));
+    let routes = Router::new()
+        .handle(jobs::list_offline)
+        .handle(rentals::list_offline)
+        .with_state(Arc::new(records.clone()));
     with_checks(routes.merge(common_routes(records)))
 }
 
 fn common_routes(records: &Records) -> Router {
     let on_records = Router::new()
-        .handle(rentals::list)
         .handle(reports::error_output)
         .handle(reports::html)
         .handle(reports::trace)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use schedhost_core::{End, JobId, Offer, RentalId, RentalStage, RentalTimes, Timestamp};
+use schedhost_core::{End, JobId, Offer, RentalId, RentalStage, RentalTimes, Timestamp, Usage};
 use schedhost_ssh::Rented;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +37,8 @@ pub struct RentalView {
     pub traffic_estimate: f64,
     pub latency: Option<Duration>,
     pub bandwidth_mbps: Option<f64>,
+    /// What its members use at present. Only a list of rentals from a running scheduler has this.
+    pub usage: Option<Usage>,
     /// How to log in from the daemon's machine, once the provider has reported a route.
     pub login: Option<Rented>,
 }

@@ -8,7 +8,7 @@ use schedhost_core::{Cause, CloudOffer, Offer, Timestamp, dollars, format_durati
 use schedhost_runtime::now;
 use serde_json::{Value, json};
 
-use super::format::{table, time};
+use super::format::{table, table_without, time};
 
 pub fn offers_table(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f64) -> String {
     let figure = |value: Option<f64>, show: fn(f64) -> String| value.map(show).unwrap_or_default();
@@ -108,11 +108,13 @@ pub fn rentals_table(rentals: &[RentalView]) -> String {
             format_duration(rental.lifetime),
             dollars(rental.price_per_hour),
             dollars(rental.cost),
+            rental.usage.map(|usage| usage.to_string()).unwrap_or_default(),
             rental.end.as_ref().map(|end| end.reason.clone()).or(left).unwrap_or_default(),
         ]
     };
-    let header = ["RENTAL", "MACHINE", "STATE", "JOBS", "TIME", "AN HOUR", "COST", "NOTE"];
-    table(header, rentals.iter().map(row))
+    let header = ["RENTAL", "MACHINE", "STATE", "JOBS", "TIME", "AN HOUR", "COST", "USAGE", "NOTE"];
+    let hidden = rentals.iter().all(|rental| rental.usage.is_none()).then_some("USAGE");
+    table_without(hidden, header, rentals.iter().map(row))
 }
 
 /// The keys of a rental's JSON, which are the columns of its CSV.

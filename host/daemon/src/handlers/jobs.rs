@@ -29,7 +29,8 @@ pub(crate) async fn list(scheduler: Arc<RunningScheduler>, request: ListJobs) ->
         }
     }
     if page.jobs.iter().any(|job| job.activity.is_some()) {
-        usage::add_to_jobs(&mut page.jobs, scheduler.engine.usage().await?);
+        let sampled = scheduler.engine.usage().await?;
+        usage::add_to_jobs(&mut page.jobs, sampled.into_values().flatten());
     }
     Ok(page)
 }

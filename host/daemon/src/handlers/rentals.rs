@@ -17,13 +17,33 @@ use crate::{
     records::Records,
     scheduler::RunningScheduler,
     selection::{filter_of, newest_match, select, unended},
-    views::rental,
+    views::{rental, usage},
 };
 
 pub(crate) async fn list(
+    scheduler: Arc<RunningScheduler>,
+    ListRentals(selection): ListRentals,
+) -> Result<RentalList> {
+    let mut list = read_list(&scheduler.records, selection).await?;
+    if list.rentals.iter().any(|rental| !rental.current_jobs.is_empty()) {
+        let sampled = scheduler.engine.usage().await?;
+        for rental in &mut list.rentals {
+            if let Some(sampled) = sampled.get(&rental.name) {
+                usage::add_to_rental(rental, sampled);
+            }
+        }
+    }
+    Ok(list)
+}
+
+pub(crate) async fn list_offline(
     records: Arc<Records>,
     ListRentals(selection): ListRentals,
 ) -> Result<RentalList> {
+    read_list(&records, selection).await
+}
+
+async fn read_list(records: &Records, selection: Selection) -> Result<RentalList> {
     let has_scheduler = records.has_scheduler();
     let read = move |store: &Store, state: &StateFolder| {
         let (rentals, has_unended_jobs) = rentals_of(store, &selection)?;

@@ -26,6 +26,7 @@ pub(crate) fn view(rental: &Rental, state: &StateFolder, now: Timestamp) -> Rent
         traffic_estimate: rental.traffic_estimate(),
         latency: rental.latency,
         bandwidth_mbps: rental.bandwidth,
+        usage: None,
         // JSON cannot hold a path that is not UTF-8.
         login: state.access_to(rental).filter(|login| login.key.to_str().is_some()),
     }

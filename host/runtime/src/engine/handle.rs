@@ -152,10 +152,10 @@ impl EngineHandle {
         self.call(|controller| ids.into_iter().map(|id| controller.why_waiting(id)).collect()).await
     }
 
-    /// Returns what each running member uses.
-    pub async fn usage(&self) -> Result<Vec<LiveUsage>> {
+    /// Returns what each running member uses, by the name of its machine.
+    pub async fn usage(&self) -> Result<BTreeMap<String, Vec<LiveUsage>>> {
         let machines = self.call(|controller| controller.connected_machines()).await?;
-        Ok(machines.iter().flat_map(|machine| machine.usage()).collect())
+        Ok(machines.iter().map(|machine| (machine.name().to_owned(), machine.usage())).collect())
     }
 
     pub async fn machines(&self) -> Result<Vec<MachineStatus>> {
