@@ -283,3 +283,31 @@ fn kills_and_cuts_at_random_moments_change_no_round() {
     assert_eq!((workers(&job), begun()), (json!(vec![2; ROUNDS]), 2 * ROUNDS));
     assert_model_is(&job, ROUNDS as f64 * 5.0 / 3.0);
 }
+
+/// Such jobs are placed ahead of time, and the records of their ends wait for a later flush.
+#[test]
+fn very_short_jobs_run_once_and_one_at_a_time_though_the_host_is_killed() {
+    const JOBS: usize = 150;
+    let world = World::new();
+    world.add_local("cpus = 1");
+    world.configure(&format!(
+        "[jobs.s]\ncommand = 'echo begin {{n}} >>@OUT@/log; echo end {{n}} >>@OUT@/log; : >result'\n\
+         matrix = {{ n = {:?} }}",
+        Vec::from_iter(0..JOBS)
+    ));
+    let mut host = world.start(&["run"]);
+    for ended in [30, 60, 90] {
+        wait::until("more jobs have ended", || world.read("log").lines().count() >= 2 * ended);
+        host.kill();
+        host = world.start(&["serve"]);
+    }
+    world.ok(&["wait", "s"]);
+    host.kill();
+
+    let log = world.read("log");
+    let lines = Vec::from_iter(log.lines());
+    let runs = BTreeSet::from_iter(lines.chunks(2).map(|run| run.join(" ")));
+    assert_eq!(runs, (0..JOBS).map(|n| format!("begin {n} end {n}")).collect());
+    assert_eq!(lines.len(), 2 * JOBS);
+    assert!(world.jobs().iter().all(|job| output(job, "result").exists()));
+}

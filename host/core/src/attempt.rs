@@ -76,12 +76,14 @@ impl Attempt {
     /// After this many consecutive failures a slot stays empty.
     pub(crate) const MAX_CONSECUTIVE_FAILURES: u32 = 3;
 
-    /// Returns how the attempt ends, as far as that is known.
-    pub(crate) fn has_lost_gpu_race(&self) -> bool {
+    /// Returns whether the attempt never ran, because what it was given turned out to be in use.
+    pub(crate) fn was_turned_away(&self) -> bool {
         let reason = self.ending().and_then(|ending| ending.reason.as_ref());
-        self.launched.is_none() && matches!(reason, Some(Reason::GpuTaken { .. }))
+        self.launched.is_none()
+            && matches!(reason, Some(Reason::GpuTaken { .. } | Reason::NoRoom { .. }))
     }
 
+    /// Returns how the attempt ends, as far as that is known.
     pub fn ending(&self) -> Option<&Ending> {
         match &self.state {
             AttemptState::InProgress => None,

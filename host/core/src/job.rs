@@ -50,10 +50,10 @@ impl Job {
     }
 
     /// Returns the number by which the job's program and its output folder know an attempt. An
-    /// attempt that lost its GPU to another project before it ran does not count.
+    /// attempt that was turned away before it ran does not count.
     pub fn run_number(&self, attempt: usize) -> usize {
         let earlier = self.attempts.iter().take(attempt.saturating_sub(1));
-        attempt - earlier.filter(|it| it.has_lost_gpu_race()).count()
+        attempt - earlier.filter(|it| it.was_turned_away()).count()
     }
 
     pub fn external_job(&self, member: &Member) -> Option<&ExternalJob> {

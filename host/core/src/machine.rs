@@ -111,6 +111,10 @@ impl MachineView {
         self.capacity.memory_mib.saturating_sub(self.claimed_memory_mib)
     }
 
+    pub(crate) fn is_overcommitted(&self) -> bool {
+        self.claimed_cpus > self.capacity.cpus || self.claimed_memory_mib > self.capacity.memory_mib
+    }
+
     /// Chooses the devices for one more member, or returns `None` if there is no room for it. The
     /// fullest devices that still have room are chosen first.
     pub(crate) fn fit(&self, needs: &Needs) -> Option<Vec<u32>> {

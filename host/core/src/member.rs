@@ -16,7 +16,7 @@ const MEMORY_REMEDY: &str =
 pub enum Stage {
     /// The member's files, environment and data are being put in place.
     Preparing,
-    /// The member waits for the rest of its gang.
+    /// The member waits for the rest of its gang, or for room on its machine.
     Prepared,
     /// The launchers are being asked for the member's processes.
     Planning,

@@ -40,6 +40,8 @@ pub enum Reason {
     CouldNotStart { machine: String, problem: String },
     #[error("GPU {index} of {machine} was taken by {owner}")]
     GpuTaken { machine: String, index: u32, owner: String },
+    #[error("the job before it on {machine} is taking longer than expected")]
+    NoRoom { machine: String },
     #[error("{member} is unreachable")]
     MemberUnreachable { member: String },
     #[error("{member} was lost after being unreachable for {}: {why}", format_duration(*.after))]

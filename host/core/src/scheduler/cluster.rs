@@ -1,8 +1,8 @@
 //! Tracks the machines, and which members are on each.
 //!
-//! A preempted job's claims are free at once, so that a policy's decisions apply in order. The
-//! members that take over the claims are prepared meanwhile, and are launched once the preempted
-//! members are gone.
+//! A preempted job's claims are free at once, so that a policy's decisions apply in order. So are
+//! those of a job that is expected to end within moments. The members that take over the claims are
+//! prepared meanwhile, and are launched once the leaving members are gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,8 +18,8 @@ pub(super) struct Cluster {
     pub ledger: Ledger,
     /// The members that are not released, by machine.
     members_by_machine: BTreeMap<String, BTreeSet<MemberId>>,
-    /// What each preempted member may still be using, until it is released.
-    preempted: BTreeMap<MemberId, (Needs, Placement)>,
+    /// The members that have freed their claims early, with what they may use until their release.
+    leaving: BTreeMap<MemberId, (Needs, Placement)>,
 }
 
 impl Cluster {
@@ -37,7 +37,7 @@ impl Cluster {
             if job.has_claim(member) {
                 self.ledger.claim(needs, &member.placement);
             } else {
-                self.preempted.insert(member.id, (needs.clone(), member.placement.clone()));
+                self.leaving.insert(member.id, (needs.clone(), member.placement.clone()));
             }
         }
     }
@@ -45,21 +45,32 @@ impl Cluster {
     /// Frees the claims of a job's members before the members are gone.
     pub fn preempt_members(&mut self, job: &Job) {
         for member in job.latest_members().filter(|member| job.has_claim(member)) {
-            if let Some(needs) = job.needs_of(member) {
-                self.ledger.release(needs, &member.placement);
-                self.preempted.insert(member.id, (needs.clone(), member.placement.clone()));
-            }
+            self.free_claims_early(job, member);
         }
     }
 
-    pub fn is_preempted(&self, member: MemberId) -> bool {
-        self.preempted.contains_key(&member)
+    pub fn free_claims_early(&mut self, job: &Job, member: &Member) {
+        if let Some(needs) = job.needs_of(member).filter(|_| !self.has_freed_claims(member.id)) {
+            self.ledger.release(needs, &member.placement);
+            self.leaving.insert(member.id, (needs.clone(), member.placement.clone()));
+        }
     }
 
-    /// Forgets a member that is gone, and frees its claim unless preemption has done so.
+    /// Undoes [`free_claims_early`](Self::free_claims_early), even if that overcommits the machine.
+    pub fn take_claims_back(&mut self, member: MemberId) {
+        if let Some((needs, placement)) = self.leaving.remove(&member) {
+            self.ledger.claim(&needs, &placement);
+        }
+    }
+
+    pub fn has_freed_claims(&self, member: MemberId) -> bool {
+        self.leaving.contains_key(&member)
+    }
+
+    /// Forgets a member that is gone, and frees its claims unless it has done so early.
     pub fn remove_member(&mut self, job: &Job, member: &Member) {
-        let preempted = self.preempted.remove(&member.id);
-        if let (None, Some(needs)) = (preempted, job.needs_of(member)) {
+        let freed = self.leaving.remove(&member.id);
+        if let (None, Some(needs)) = (freed, job.needs_of(member)) {
             self.ledger.release(needs, &member.placement);
         }
         if let Some(members) = self.members_by_machine.get_mut(&member.placement.machine) {
@@ -72,20 +83,9 @@ impl Cluster {
         self.members_by_machine.get(machine).into_iter().flatten().copied()
     }
 
-    /// Returns whether a preempted member may still be using what this member was given. After a
-    /// restart that is unknown until the machine answers, by when every job has been restored.
-    pub fn is_blocked(&self, job: &Job, member: &Member) -> bool {
-        let at = &member.placement;
-        let Some(machine) = self.ledger.get(&at.machine) else { return false };
-        let Some(needs) = job.needs_of(member) else { return false };
-        let preempted = || self.preempted.values().filter(|(_, old)| old.machine == at.machine);
-        let cpus: u32 = preempted().map(|(held, _)| held.cpus).sum();
-        let memory_mib: u64 = preempted().map(|(held, _)| held.memory_mib).sum();
-        let mut devices = preempted().flat_map(|(_, old)| &old.devices);
-        machine.link == Link::Untried
-            || devices.any(|device| at.devices.contains(device))
-            || (needs.cpus > 0 && cpus > machine.free_cpus())
-            || (needs.memory_mib > 0 && memory_mib > machine.free_memory_mib())
+    /// Returns the placements of the members on a machine that have freed their claims early.
+    pub fn leaving_placements(&self, machine: &str) -> impl Iterator<Item = &Placement> {
+        self.leaving.values().map(|(_, at)| at).filter(move |at| at.machine == machine)
     }
 
     /// Returns since when, and why, a machine is down, if it is.

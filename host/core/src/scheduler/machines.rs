@@ -2,8 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{attempts::Driver, context::Context, outbox::Timer};
-use crate::{Capacity, Ending, EventKind, Link, MachineRules, MemberId, Outcome, Reason, Stage};
+use super::{
+    attempts::{Driver, look_ahead},
+    context::Context,
+    outbox::Timer,
+};
+use crate::{Capacity, EventKind, Link, MachineRules, MemberId, Reason, Stage};
 
 /// Adds a machine, or changes its rules.
 pub(super) fn register(driver: &mut Driver, name: &str, rules: MachineRules) {
@@ -30,6 +34,7 @@ pub(super) fn came_up(driver: &mut Driver, name: &str, capacity: Capacity) {
     if let Some(Link::Down { .. }) = former_link {
         tell_jobs_on(driver.context, name, &EventKind::MachineBack { machine: name.to_owned() });
     }
+    look_ahead::resume(driver.context, name);
     driver.unblock();
     driver.queue.review_all(driver.context);
 }
@@ -83,22 +88,13 @@ pub(super) fn devices_in_use(driver: &mut Driver, name: &str, users: BTreeMap<u3
     }
 }
 
-/// Handles a member whose GPU another scheduler has claimed first. The job is not at fault, so it
-/// goes back to the queue. If other members run, this one is treated as evicted.
+/// Handles a member whose GPU another scheduler has claimed first.
 pub(super) fn gpu_taken(driver: &mut Driver, id: MemberId, index: u32, owner: String) {
     let member = driver.context.jobs.member(id).filter(|member| member.stage < Stage::Stopping);
     let Some(machine) = member.map(|member| member.placement.machine.clone()) else { return };
     driver.context.cluster.ledger.mark_device_taken(&machine, index, owner.clone());
     driver.queue.review_all(driver.context);
-    let reason = Reason::GpuTaken { machine, index, owner };
-    driver.execute(id.job, |execution, job, _| {
-        let has_running_peer = job.active_members().any(|it| it.id != id && it.launched.is_some());
-        if has_running_peer {
-            execution.member_evicted(job, id, reason)
-        } else {
-            job.end(Ending::new(Outcome::Interrupted, job.now(), reason))
-        }
-    });
+    driver.turn_away(id, Reason::GpuTaken { machine, index, owner });
 }
 
 fn tell_jobs_on(context: &mut Context, name: &str, event: &EventKind) {

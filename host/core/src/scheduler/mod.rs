@@ -118,6 +118,7 @@ impl Scheduler {
                 Timer::Quorum(id) => driver.advance(id),
                 Timer::ConnectGrace(id) => driver.queue.review(driver.context, id),
                 Timer::LostAfter(machine) => driver.enforce_lost_after(&machine),
+                Timer::LookAhead(machine) => driver.check_look_ahead(&machine),
             }
         }
     }

@@ -21,6 +21,7 @@ pub(super) enum Timer {
     ConnectGrace(JobId),
     Quorum(JobId),
     LostAfter(String),
+    LookAhead(String),
 }
 
 impl Outbox {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use schedhost_core::{
-    Action, Effects, Input, Job, JobId, Member, MemberId, Outcome, Stage, State, WHOLE,
+    Action, Effects, Input, Job, JobId, Link, Member, MemberId, Outcome, Stage, State, WHOLE,
 };
 
 use crate::world::World;
@@ -85,7 +85,12 @@ pub fn check_order_of_jobs(stored: &BTreeMap<JobId, Job>) {
 
 impl World {
     pub fn check_state(&self) {
-        self.check_claims();
+        for machine in self.scheduler.machines().filter(|machine| machine.link == Link::Up) {
+            assert!(machine.claimed_cpus <= machine.capacity.cpus, "CPUs are overcommitted");
+        }
+        if !self.looks_ahead {
+            self.check_claims();
+        }
         self.check_processes();
         check_order_of_jobs(&self.stored);
         for id in self.policy.jobs.keys() {
@@ -129,7 +134,6 @@ impl World {
                 }
             }
             assert_eq!((machine.claimed_cpus, &machine.claimed_devices), (cpus, &devices));
-            assert!(cpus <= self.machines[&machine.name].cpus, "CPUs are overcommitted");
             assert!(devices.values().all(|&share| share <= WHOLE), "a device is overcommitted");
         }
     }

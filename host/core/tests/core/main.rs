@@ -8,6 +8,7 @@ mod gpu_names;
 mod hardware;
 mod invariants;
 mod leases;
+mod look_ahead;
 mod policy;
 mod preemption;
 mod queue;

@@ -35,6 +35,8 @@ pub struct World {
     pub pending: Vec<Action>,
     /// The processes that have ended, whether or not the host knows.
     pub exits: BTreeMap<MemberId, Exit>,
+    /// Whether jobs may be placed ahead of time, so that claims differ from the stored records.
+    pub looks_ahead: bool,
     auditor: Auditor,
 }
 

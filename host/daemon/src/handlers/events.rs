@@ -35,9 +35,11 @@ use crate::{
 
 /// The most jobs that are read for one chunk of the response.
 const JOBS_PER_CHUNK: usize = 256;
-/// Records are read at most this often. Most states of a short job are then skipped, which saves
-/// most of the cost of following a sweep. A change after a quiet time is read at once.
-const MIN_READ_INTERVAL: Duration = Duration::from_millis(10);
+/// The pause before the next read is this long for each job that was read, up to a limit. Most states
+/// of a short job are then skipped, which saves most of the cost of following a sweep. A change after
+/// a quiet time is read at once.
+const PAUSE_PER_JOB: Duration = Duration::from_millis(10);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// How often a job that has a rented machine is sent again, because its cost grows with time.
 const COST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -184,12 +186,13 @@ impl Watcher {
             changed = next_commit => changed.is_err(),
             () = log_growth => return,
         };
-        self.next_read = Instant::now() + MIN_READ_INTERVAL;
         let commits = self.commits.borrow_and_update();
         match commits.jobs_changed_since(self.position) {
             Some(jobs) => self.changed.extend(jobs.iter().filter(|id| self.sent.contains_key(id))),
             None => self.changed.extend(self.sent.keys()),
         }
+        let pause = PAUSE_PER_JOB.saturating_mul(self.changed.len().max(1) as u32).min(MAX_PAUSE);
+        self.next_read = Instant::now() + pause;
         self.position = commits.position();
         self.cursor = self.cursor.max(commits.last_event());
         self.ending = match commits.halt_reason() {

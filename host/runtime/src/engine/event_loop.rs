@@ -150,8 +150,6 @@ impl EventLoop {
     }
 
     fn step(&mut self, commit: Commit) -> Result<()> {
-        let state = &self.state;
-        ensure!(!state.is_gone(), "its state folder {} was removed", state.path().display());
         let mut effects = self.controller.decide();
         effects.events.splice(..0, self.pending.events.drain(..));
         let may_wait = commit == Commit::WhenNeeded && self.pending.hinted.is_empty();
@@ -160,6 +158,8 @@ impl EventLoop {
             self.dispatcher.dispatch(effects.jobs, effects.actions, &mut self.controller);
             return Ok(());
         }
+        let state = &self.state;
+        ensure!(!state.is_gone(), "its state folder {} was removed", state.path().display());
         self.pending.records.move_into(&mut effects);
         self.commit(&effects)?;
         if !effects.rentals.is_empty() {

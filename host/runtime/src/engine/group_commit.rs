@@ -2,7 +2,8 @@
 //!
 //! An action may start before its record is stored only if nothing differs when a crash loses that
 //! record. Two actions of a job with one member are like that: asking its launchers for a plan, and
-//! cleaning up after its processes have all exited.
+//! cleaning up after its processes have all exited. A plan soon leads to a commit, so the actions
+//! that come with the request for it can wait for that commit.
 
 use std::{
     mem::take,
@@ -16,7 +17,7 @@ const MAX_WAIT: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct GroupCommit {
-    /// The records that wait. Their actions have been started.
+    /// The records that wait, and those of their actions that have not been started.
     waiting: Effects,
     due: Option<Instant>,
 }
@@ -29,12 +30,13 @@ impl GroupCommit {
 
     pub fn can_take(&self, effects: &Effects) -> bool {
         let Effects { jobs, rounds, rentals, actions, requests, .. } = effects;
-        let needs_no_record = |action: &Action| match action {
+        let is_planning = actions.iter().any(|action| matches!(action, Action::Plan(_)));
+        let can_wait = |action: &Action| match action {
             Action::Plan(allocation) => jobs.iter().any(|job| job.id == allocation.job),
             Action::Stop(member, _) => {
                 jobs.iter().any(|job| job.id == member.job && has_exited(job))
             }
-            _ => false,
+            action => is_planning && can_be_delayed(action),
         };
         let has_records = self.due.is_some() || !jobs.is_empty() || !effects.events.is_empty();
         has_records
@@ -43,23 +45,28 @@ impl GroupCommit {
             && rentals.is_empty()
             && requests.is_empty()
             && jobs.iter().all(is_simple)
-            && actions.iter().all(needs_no_record)
+            && actions.iter().all(can_wait)
     }
 
-    /// Keeps a copy of the job records of `effects`, and takes its other records.
+    /// Keeps a copy of the job records of `effects`, and takes its other records and the actions
+    /// that need them.
     pub fn add(&mut self, effects: &mut Effects) {
         self.due.get_or_insert_with(|| Instant::now() + MAX_WAIT);
         self.forget_replaced(&effects.jobs);
         self.waiting.jobs.extend(effects.jobs.iter().cloned());
+        self.waiting
+            .actions
+            .extend(effects.actions.extract_if(.., |action| can_be_delayed(action)));
         self.waiting.events.append(&mut effects.events);
         self.waiting.metric_points.append(&mut effects.metric_points);
     }
 
-    /// Puts the waiting records in front of those of `effects`.
+    /// Puts the waiting records and actions in front of those of `effects`.
     pub fn move_into(&mut self, effects: &mut Effects) {
         self.forget_replaced(&effects.jobs);
-        let Effects { jobs, events, metric_points, .. } = take(self).waiting;
+        let Effects { jobs, actions, events, metric_points, .. } = take(self).waiting;
         effects.jobs.splice(..0, jobs);
+        effects.actions.splice(..0, actions);
         effects.events.splice(..0, events);
         effects.metric_points.splice(..0, metric_points);
     }
@@ -67,6 +74,11 @@ impl GroupCommit {
     fn forget_replaced(&mut self, newer: &[Job]) {
         self.waiting.jobs.retain(|waiting| newer.iter().all(|job| job.id != waiting.id));
     }
+}
+
+/// Returns whether no later action can depend on this one having been started.
+fn can_be_delayed(action: &Action) -> bool {
+    matches!(action, Action::Discard(_) | Action::Gather(_))
 }
 
 /// Returns whether no other member, cloud or external scheduler acts on the job's record.
@@ -85,8 +97,8 @@ fn has_exited(job: &Job) -> bool {
 #[cfg(test)]
 mod tests {
     use schedhost_core::{
-        Exit, JobId, JobSpec, Member, MemberId, Placement, PlannedProcess, Process, Scheduler,
-        Signal, Submission, Timestamp,
+        Allocation, Exit, JobId, JobSpec, Member, MemberId, Placement, PlannedProcess, Process,
+        Scheduler, Signal, Submission, Timestamp,
     };
 
     use super::*;
@@ -116,6 +128,25 @@ mod tests {
         for action in [Action::Prepare(MEMBER), Action::Start(MEMBER), Action::Discard(MEMBER)] {
             assert!(!can_wait(exit.clone(), action));
         }
+    }
+
+    #[test]
+    fn a_clean_up_that_comes_with_a_plan_is_held_until_the_next_commit() {
+        let plan = Action::Plan(Allocation {
+            job: MEMBER.job,
+            spec: Default::default(),
+            attempt: 1,
+            member_allocations: Vec::new(),
+            peers: Vec::new(),
+        });
+        let mut first = effects(None, vec![Action::Discard(MEMBER), plan.clone()]);
+        let mut group = GroupCommit::default();
+        assert!(group.can_take(&first));
+        group.add(&mut first);
+        assert_eq!(first.actions, [plan]);
+        let mut next = effects(None, vec![Action::Start(MEMBER)]);
+        group.move_into(&mut next);
+        assert_eq!(next.actions, [Action::Discard(MEMBER), Action::Start(MEMBER)]);
     }
 
     #[test]

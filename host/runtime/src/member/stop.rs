@@ -91,9 +91,7 @@ impl Stopper {
     }
 
     async fn keep_logs_on_machine(&self) {
-        self.workspace.keep().await.ok();
-        let submitted = self.record.job().submitted;
-        let project = retired_path(&self.workspace.project_folder(), self.record.id(), submitted);
+        let project = keep_on_machine(&self.record, &self.workspace).await;
         self.reporter.warn(format!(
             "the rest of the log of {} was not downloaded, as it cannot be masked without the \
              secret {}; it stays in {} there",
@@ -118,15 +116,13 @@ impl OutputCollector {
     /// Downloads the outputs, and checks that the member has not changed its data sets. Outputs
     /// that are not downloaded are kept on the machine.
     pub async fn collect(&self) -> Result<()> {
-        if self.was_lost_with_results() {
-            self.workspace.keep().await.ok();
-            let submitted = self.record.job().submitted;
-            let folder =
-                retired_path(&self.workspace.project_folder(), self.record.id(), submitted);
+        if self.may_have_stranded_results() {
+            let folder = keep_on_machine(&self.record, &self.workspace).await;
             self.reporter.warn(format!("what {} wrote stays in {folder} there", self.record));
         }
         let member = self.record.member();
-        if member.lost || member.workspace_info.is_none() {
+        // A member that never ran has no outputs, though its restored checkpoint would look like one.
+        if member.lost || member.launched.is_none() {
             return Ok(());
         }
         if let Err(error) = self.download().await {
@@ -138,7 +134,7 @@ impl OutputCollector {
 
     /// Returns whether a lost member may have finished outputs on its machine. Nothing is
     /// downloaded from a lost member, even if it had finished its work.
-    fn was_lost_with_results(&self) -> bool {
+    fn may_have_stranded_results(&self) -> bool {
         let member = self.record.member();
         let mut exits = member.processes.iter().filter_map(|process| process.exit.as_ref());
         // A job on an unreachable machine times out by the host's clock, though it may have ended.
@@ -165,4 +161,10 @@ impl OutputCollector {
         self.reporter.span(Phase::Receive, None, began, now());
         Ok(())
     }
+}
+
+/// Exempts a member's folder from clean-up, and returns where its copy of the project will stay.
+async fn keep_on_machine(record: &MemberRecord, workspace: &Workspace) -> String {
+    workspace.keep().await.ok();
+    retired_path(&workspace.project_folder(), record.id(), record.job().submitted)
 }

@@ -21,6 +21,7 @@ record! {
         ProcessExited { process: String, exit: Exit },
         CouldNotStart { machine: String, problem: String },
         GpuTaken { machine: String, index: u32, owner: String },
+        NoRoom { machine: String },
         MemberUnreachable { member: String },
         MemberLost { member: String, after: Duration, why: String },
         OutputsUnreachable { cause: Box<Reason> },

@@ -143,6 +143,7 @@ fn typed_events_keep_their_data_and_no_text_is_mistaken_for_a_typed_reason() {
     let reasons = [
         Reason::Preempted,
         Reason::GpuTaken { machine: "lab1".into(), index: 1, owner: "job 2".into() },
+        Reason::NoRoom { machine: "lab1".into() },
         Reason::Text("preempted".into()),
         Reason::TooManyLosses { count: 10, last },
     ];

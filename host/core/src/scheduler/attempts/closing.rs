@@ -42,7 +42,7 @@ pub(super) fn close(job: &mut JobHandle, explained_metrics: &BTreeSet<String>) -
         return Some(Sequel::EndJob(Box::new(Ending { at: now, ..ending })));
     }
 
-    if !attempt.has_lost_gpu_race() {
+    if !attempt.was_turned_away() {
         record.queued = now;
     }
     record.retries_used += u32::from(!is_free);

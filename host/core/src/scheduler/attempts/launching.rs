@@ -2,18 +2,23 @@
 
 use itertools::Itertools;
 
+use super::room;
 use crate::{
-    Action, Allocation, Job, Member, MemberAllocation, MemberId, Plan, Stage, WHOLE,
-    scheduler::{execution::LaunchMode, job_handle::JobHandle, rentals::Rentals},
+    Action, Allocation, Job, Link, Member, MemberAllocation, MemberId, Plan, Stage, WHOLE,
+    scheduler::{context::Context, execution::LaunchMode, job_handle::JobHandle, rentals::Rentals},
 };
 
 fn members_at(job: &Job, stage: Stage) -> impl Iterator<Item = &Member> {
     job.active_members().filter(move |member| member.stage == stage)
 }
 
-/// Returns whether a prepared member must wait for a preempted member, or for its machine.
-pub(super) fn is_blocked(job: &JobHandle) -> bool {
-    members_at(job, Stage::Prepared).any(|member| job.cluster.is_blocked(job, member))
+/// Returns whether a prepared member must wait for room. After a restart that is unknown until its
+/// machine answers, by when every job has been restored.
+pub(super) fn is_blocked(context: &Context, job: &Job) -> bool {
+    members_at(job, Stage::Prepared).any(|member| {
+        let machine = context.cluster.ledger.get(&member.placement.machine);
+        machine.is_some_and(|it| it.link == Link::Untried) || room::is_lacking(context, job, member)
+    })
 }
 
 /// Asks for plans for those of the job's prepared members that need not wait for others.

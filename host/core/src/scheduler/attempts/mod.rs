@@ -3,14 +3,17 @@
 mod closing;
 mod fallback;
 mod launching;
+pub(super) mod look_ahead;
 pub(super) mod reports;
 mod revocation;
+mod room;
 pub(super) mod run_limit;
 mod unreachable;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
+use look_ahead::LookAhead;
 use revocation::{Check, RevocationChecks};
 
 use super::{
@@ -24,8 +27,8 @@ use super::{
     rentals::Rentals,
 };
 use crate::{
-    Action, Ending, EventKind, Job, JobId, Level, Member, MemberId, Placement, Plan, Reason,
-    Signal, Stage, State, ending::EndCause,
+    Action, Ending, EventKind, Job, JobId, Level, Member, MemberId, Outcome, Placement, Plan,
+    Reason, Signal, Stage, State, ending::EndCause,
 };
 
 /// The state of the open attempts that need not be stored.
@@ -33,7 +36,7 @@ use crate::{
 pub(super) struct Attempts {
     /// The execution of each job. It starts afresh with each attempt.
     executions: BTreeMap<JobId, Execution>,
-    /// The jobs whose launch waits for a preempted member to go, or for a machine to answer.
+    /// The jobs whose launch waits for another member to go, or for a machine to answer.
     blocked: BTreeSet<JobId>,
     /// The jobs whose outputs are being put where the user will look for them.
     gathering: BTreeSet<JobId>,
@@ -41,6 +44,7 @@ pub(super) struct Attempts {
     /// because forgetting them costs only a second warning.
     explained_metrics: BTreeMap<JobId, BTreeSet<String>>,
     revocation_checks: RevocationChecks,
+    look_ahead: LookAhead,
 }
 
 impl Attempts {
@@ -129,20 +133,23 @@ impl Driver<'_> {
     }
 
     fn launch_prepared(&mut self, id: JobId) {
-        let Some(mut job) = self.context.handle(id).filter(|job| job.is_in_progress()) else {
+        let Some(job) = self.context.jobs.get(id).filter(|job| job.is_in_progress()) else {
             return;
         };
-        if launching::is_blocked(&job) {
+        if launching::is_blocked(self.context, job) {
             self.attempts.blocked.insert(id);
-        } else if let Some(execution) = self.attempts.executions.get(&id) {
+        } else if let Some(execution) = self.attempts.executions.get(&id)
+            && let Some(mut job) = self.context.handle(id)
+        {
             let mode = execution.launch_mode(&job);
             launching::request_plans(&mut job, self.rentals, mode);
         }
     }
 
-    /// Advances the blocked jobs, so that they launch if they now can.
+    /// Advances the blocked jobs, so that they launch if they now can. The longest wait ends first.
     pub fn unblock(&mut self) {
-        for id in std::mem::take(&mut self.attempts.blocked) {
+        let placed = |id: &JobId| Some(self.context.jobs.get(*id)?.attempts.last()?.placed);
+        for id in std::mem::take(&mut self.attempts.blocked).into_iter().sorted_by_key(placed) {
             self.advance(id);
         }
     }
@@ -160,7 +167,31 @@ impl Driver<'_> {
             run_limit::set_timer(job);
             Next::Wait
         });
+        for &member in members {
+            self.attempts.look_ahead.free_claims_if_short(self.context, member);
+        }
         self.launch_prepared(id);
+    }
+
+    /// Queues the jobs again that wait in vain behind members which were expected to be short.
+    pub fn check_look_ahead(&mut self, machine: &str) {
+        for id in self.attempts.look_ahead.check(self.context, machine) {
+            self.turn_away(id, Reason::NoRoom { machine: machine.to_owned() });
+        }
+    }
+
+    /// Handles a member that cannot start where it was placed. The job is not at fault, so it goes
+    /// back to the queue. If other members run, this one is treated as evicted.
+    pub fn turn_away(&mut self, id: MemberId, reason: Reason) {
+        self.execute(id.job, |execution, job, _| {
+            let has_running_peer =
+                job.active_members().any(|it| it.id != id && it.launched.is_some());
+            if has_running_peer {
+                execution.member_evicted(job, id, reason)
+            } else {
+                job.end(Ending::new(Outcome::Interrupted, job.now(), reason))
+            }
+        });
     }
 
     /// Gives up the members on a machine that has been unreachable for its `lost_after`.
@@ -258,11 +289,8 @@ impl Driver<'_> {
         let member = &job.members[id.index];
         let machine = member.placement.machine.clone();
         let was_lost = member.lost;
-        let was_preempted = cluster.is_preempted(id);
         cluster.remove_member(job, member);
-        if was_preempted {
-            self.unblock();
-        }
+        self.attempts.look_ahead.record_release(job, member);
         let have_devices_changed =
             self.context.cluster.ledger.update_foreign_devices(&machine, None);
         if have_devices_changed {
@@ -276,6 +304,7 @@ impl Driver<'_> {
             Err(problem) => self.update(id.job, |job| closing::download_failed(job, id, problem)),
         }
         self.advance(id.job);
+        self.unblock();
     }
 
     /// Stops the members of an attempt that has an ending, and closes it once they are gone.

@@ -122,7 +122,7 @@ fn take_offer_changes(rentals: &mut Rentals) -> Vec<AcquisitionChange> {
 
 /// Returns the job as the acquisition policy sees it, or `None` if it is hidden from the policy.
 pub(super) fn demand(driver: &Driver, job: &Job) -> Option<Demand> {
-    let view = driver.queue.view(job).filter(|_| job.spec.may_rent())?;
+    let view = driver.queue.view(driver.context, job).filter(|_| job.spec.may_rent())?;
     let candidates = driver.context.cluster.ledger.candidates(&job.spec);
     let owned = candidates.filter(|machine| machine.link == Link::Up);
     Some(Demand {

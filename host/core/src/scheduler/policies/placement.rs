@@ -1,6 +1,6 @@
 //! Sends changes to the placement policy, and checks and applies its decisions.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
@@ -15,7 +15,7 @@ use crate::{
 /// What the placement policy has been told, and when it wants to be called.
 #[derive(Default)]
 pub struct PlacementFeed {
-    known_jobs: BTreeSet<JobId>,
+    known_jobs: BTreeMap<JobId, JobView>,
     wake_up: WakeUp,
 }
 
@@ -33,11 +33,13 @@ impl PlacementFeed {
         }
         for id in std::mem::take(&mut driver.context.jobs.changes.unsent.placement) {
             match view(driver, id) {
+                // Most steps in a job's life change nothing that a policy sees.
+                Some(view) if self.known_jobs.get(&id) == Some(&view) => {}
                 Some(view) => {
-                    self.known_jobs.insert(id);
+                    self.known_jobs.insert(id, view.clone());
                     changes.push(Change::Job(view));
                 }
-                None => changes.extend(self.known_jobs.take(&id).map(Change::JobGone)),
+                None => changes.extend(self.known_jobs.remove(&id).map(|_| Change::JobGone(id))),
             }
         }
         let wake_up = self.wake_up.take_if_due(driver.context.now());
@@ -72,7 +74,7 @@ impl PlacementFeed {
 /// its required slots are ready and owned machines could hold the rest.
 fn view(Driver { context, queue, rentals, .. }: &Driver, id: JobId) -> Option<JobView> {
     let job = context.jobs.get(id)?;
-    let mut view = queue.view(job)?;
+    let mut view = queue.view(context, job)?;
     let spec = &job.spec;
     if !spec.may_rent() {
         return Some(view);
@@ -113,7 +115,9 @@ fn start(driver: &mut Driver, id: JobId, owned: Vec<Placement>) -> Result<(), Pl
 /// Starts the slots that are assigned to rentals, if the placement policy has no say in it.
 pub fn start_on_rentals(driver: &mut Driver, id: JobId) {
     let Some(job) = driver.context.jobs.get(id) else { return };
-    let Some(JobView { spec, vacant, started, .. }) = driver.queue.view(job) else { return };
+    let Some(JobView { spec, vacant, started, .. }) = driver.queue.view(driver.context, job) else {
+        return;
+    };
     let rented = driver.rentals.ready_placements(driver.context, job, &vacant);
     let is_placed = |slot| rented.iter().any(|placement| placement.slot == slot);
     if !rented.is_empty() && (started.is_some() || spec.required_slots().all(is_placed)) {

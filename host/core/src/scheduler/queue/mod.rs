@@ -20,7 +20,9 @@ use shapes::{Feasibility, Shape, Shapes};
 use sweeps::Sweeps;
 
 use super::{context::Context, execution::Execution, outbox::Timer};
-use crate::{Ending, Job, JobId, JobView, Link, Outcome, Placement, Reason, State, Timestamp};
+use crate::{
+    Ending, Job, JobId, JobView, Link, Member, Outcome, Placement, Reason, State, Timestamp,
+};
 
 /// None of this state is stored, because it is rebuilt as the jobs are restored.
 #[derive(Default)]
@@ -251,9 +253,10 @@ impl Queue {
 
     /// Returns the job as policies see it, or `None` if it is hidden from them. A preempted job is
     /// back in the queue at once, but has no vacant slot until its members are gone.
-    pub fn view(&self, job: &Job) -> Option<JobView> {
+    pub fn view(&self, context: &Context, job: &Job) -> Option<JobView> {
         let attempt = job.open_attempt().filter(|attempt| !attempt.is_preempted());
-        let present = job.latest_members().filter(|m| m.is_present() && job.has_claim(m));
+        let has_claims = |member: &&Member| !context.cluster.has_freed_claims(member.id);
+        let present = job.latest_members().filter(|member| member.is_present()).filter(has_claims);
         let is_visible = self.is_offered(job.id) || job.state() == State::Running;
         let lacks_secrets = self.missing_secrets.contains_key(&job.id);
         (is_visible && Execution::is_placed_by_policy(&job.spec)).then(|| JobView {

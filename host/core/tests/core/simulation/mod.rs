@@ -43,6 +43,9 @@ use world::{Counter, Counters};
 /// This variable holds a range such as `0..100000`, or one seed, whose history is then printed.
 const SEEDS_VARIABLE: &str = "SCHEDHOST_TEST_SEEDS";
 const DEFAULT_SEEDS: Range<u64> = 0..300;
+/// The default seeds may miss these events, which are expected only of `MANY_SEEDS` or more.
+const RARE: [Counter; 2] = [Counter::StopsAtExpiry, Counter::ParkedMachines];
+const MANY_SEEDS: u64 = 20_000;
 /// The test starts no more seeds after this many failures.
 const MAX_FAILURES: usize = 30;
 
@@ -83,7 +86,9 @@ fn no_history_breaks_an_invariant() {
     let total = total.into_inner().unwrap();
     println!("{count} seeds held every invariant, through:\n{total}");
     if count >= DEFAULT_SEEDS.end {
-        let unseen = Counter::ALL.iter().filter(|&&counter| total.get(counter) == 0).collect_vec();
+        let is_due = |counter: &&Counter| count >= MANY_SEEDS || !RARE.contains(counter);
+        let due = Counter::ALL.iter().filter(is_due);
+        let unseen = due.filter(|&&counter| total.get(counter) == 0).collect_vec();
         assert!(unseen.is_empty(), "the seeds prove nothing about {unseen:?}");
     }
 }
