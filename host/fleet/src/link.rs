@@ -14,6 +14,8 @@ use crate::{Error, error::TryError, facts::Facts, session::Session};
 
 /// The most of a small file, or of a quick command's output, that is read.
 pub(crate) const MAX_TEXT_BYTES: usize = 256 << 10;
+/// The sizes of this many files fit in one reply.
+const MAX_MEASURED_PATHS: usize = 50_000;
 
 /// A session whose machine has been probed.
 #[derive(Clone)]
@@ -103,9 +105,12 @@ impl Link {
 
     /// Returns the size of each of these paths that exists.
     pub async fn sizes(&self, paths: Vec<RawPath>) -> Result<Vec<Option<u64>>, Error> {
-        let count = paths.len();
-        let mut sizes = self.call(MeasureFiles(paths)).await?;
-        sizes.resize(count, None);
+        let mut sizes = Vec::new();
+        for paths in paths.chunks(MAX_MEASURED_PATHS) {
+            let count = sizes.len() + paths.len();
+            sizes.extend(self.call(MeasureFiles(paths.to_vec())).await?);
+            sizes.resize(count, None);
+        }
         Ok(sizes)
     }
 

@@ -1,13 +1,17 @@
 //! Tests that transfers send no more than they must, and hold up nothing else.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
 
 use schedhost_test_support::{relay::Relay, wait};
 
 use crate::{
     recovery::add_relayed,
     sync::noise,
-    world::{GATE, World, output, require_ssh},
+    world::{GATE, World, files, output, require_ssh},
 };
 
 const SIZE: u64 = 16 << 20;
@@ -116,6 +120,45 @@ fn a_download_of_outputs_goes_on_after_a_cut_connection() {
     assert!(fs::read(output(&job, "big")).unwrap() == bytes);
     assert_eq!(fs::read_to_string(output(&job, "small")).unwrap(), "small\n");
     assert!(relay.bytes_down() < SIZE * 7 / 5, "{} bytes arrived", relay.bytes_down());
+}
+
+/// Kills the scheduler late in a download of outputs, and calls `meanwhile` with the file that holds
+/// what has arrived. Returns the bytes that came down in all.
+fn download_across_restart(meanwhile: impl FnOnce(&Path)) -> u64 {
+    let world = World::new();
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    let bytes = noise(SIZE as usize);
+    fs::write(world.out("big"), &bytes).unwrap();
+    relay.limit_rate(RATE / 2);
+    let run = world.start(&["run", "--", "cp @OUT@/big big; echo small >a; echo small >z"]);
+    let job_folder = world.project().join(".schedhost/jobs/1");
+    let spool = job_folder.join("incoming-0.tar");
+    wait::until("most has arrived", || spool.metadata().is_ok_and(|it| it.len() > SIZE * 2 / 3));
+    run.kill();
+    meanwhile(&spool);
+
+    world.ok(&["wait", "1"]);
+    let job = world.job("1");
+    assert!(fs::read(output(&job, "big")).unwrap() == bytes);
+    assert_eq!(files(&job_folder.join("outputs")).len(), 3);
+    assert!(!spool.exists());
+    relay.bytes_down()
+}
+
+#[test]
+fn a_download_of_outputs_goes_on_after_a_killed_scheduler() {
+    require_ssh!();
+    let received = download_across_restart(|_| {});
+    assert!(received < SIZE * 7 / 5, "{received} bytes arrived");
+}
+
+#[test]
+fn a_download_of_outputs_starts_again_if_a_power_cut_has_damaged_what_had_arrived() {
+    require_ssh!();
+    let received = download_across_restart(|spool| {
+        File::options().write(true).open(spool).unwrap().write_all(&[0; 4096]).unwrap();
+    });
+    assert!(received > SIZE * 8 / 5, "{received} bytes arrived");
 }
 
 #[test]

@@ -17,7 +17,7 @@ use tokio_util::io::SyncIoBridge;
 use super::written::{self, Selection};
 use crate::{
     Error,
-    download::{self, Download, Received},
+    download::{self, Download, Received, Spool},
     error::blocking,
     member::MemberFolder,
 };
@@ -25,6 +25,8 @@ use crate::{
 /// How far the download may be ahead of the unpacking.
 const PIPE_BYTES: usize = 1 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
+/// A smaller download starts again after a restart of the scheduler.
+const MIN_SPOOLED_BYTES: u64 = 16 << 20;
 
 /// One download of a member's outputs into a folder on the host.
 pub(crate) struct OutputDownload<'a> {
@@ -41,7 +43,9 @@ impl<'a> OutputDownload<'a> {
     /// Replaces the folder with what the member wrote, and returns warnings.
     pub async fn run(&self, spec: &JobSpec) -> Result<Vec<String>, Error> {
         fs::remove_dir_all(self.into).ok();
-        let error = match self.download(spec).await {
+        let outcome = self.download(spec).await;
+        fs::remove_file(self.spool_path()).ok();
+        let error = match outcome {
             Ok(warnings) => return Ok(warnings),
             Err(error) => error,
         };
@@ -66,7 +70,10 @@ impl<'a> OutputDownload<'a> {
         }
         for _ in 0..download::MAX_STARTS {
             match self.download_selection(&selection, &origins).await? {
-                None => _ = fs::remove_dir_all(self.into),
+                None => {
+                    fs::remove_dir_all(self.into).ok();
+                    fs::remove_file(self.spool_path()).ok();
+                }
                 Some(_) if selection.is_incomplete => {
                     return Err(Error::on_machine("some of its folders cannot be read"));
                 }
@@ -102,14 +109,44 @@ impl<'a> OutputDownload<'a> {
         if entries.is_empty() {
             return Ok(Some(Vec::new()));
         }
+        let is_spooled = self.is_worth_spooling(&entries).await?;
         let source = Source::Archive { folder: self.member.project().into(), entries };
-        self.download_archive(&source, origins.to_vec(), disk_guard).await
+        let mut download = Download::new(self.member.link(), &source);
+        let mut spool = None;
+        if is_spooled {
+            spool = Some(Spool::open(&self.spool_path(), &mut download).await?);
+        } else {
+            fs::remove_file(self.spool_path()).ok();
+        }
+        self.unpack(download, spool, origins.to_vec(), disk_guard).await
     }
 
-    /// Unpacks the archive as it comes, so that the disk never has to hold both.
-    async fn download_archive(
+    /// Returns the file in which the archive outlasts a restart of the scheduler.
+    fn spool_path(&self) -> PathBuf {
+        self.into.with_added_extension("tar")
+    }
+
+    /// Returns whether the download may take long, and the disk has room for it twice.
+    async fn is_worth_spooling(&self, entries: &[ArchiveEntry]) -> Result<bool, Error> {
+        if self.member.machine().capabilities().shares_files {
+            return Ok(false);
+        }
+        let project = PathBuf::from(self.member.project());
+        let files = entries.iter().filter(|entry| entry.follows_link);
+        let paths = files.map(|entry| project.join(&entry.path.0).into()).collect();
+        let sizes = self.member.link().sizes(paths).await?;
+        let bytes = sizes.into_iter().flatten().fold(0, u64::saturating_add);
+        let mut disk_guard = DiskGuard::at(self.into);
+        let has_room = disk_guard.take_entries(2 * entries.len()).is_ok()
+            && disk_guard.take(bytes.saturating_mul(2)).is_ok();
+        Ok(bytes >= MIN_SPOOLED_BYTES && has_room)
+    }
+
+    /// Unpacks the archive as it comes, so that the disk needs room only for the files.
+    async fn unpack(
         &self,
-        source: &Source,
+        mut download: Download<'_>,
+        mut spool: Option<Spool>,
         origins: Vec<PathBuf>,
         mut disk_guard: DiskGuard,
     ) -> Result<Option<Vec<String>>, Error> {
@@ -120,9 +157,12 @@ impl<'a> OutputDownload<'a> {
             Ok(schedhost_snapshot::unpack(reader, &into, &origins, &mut disk_guard)?)
         });
         let download = async move {
-            let mut download = Download::new(self.member.link(), source);
             loop {
-                match download.next().await? {
+                let received = match &mut spool {
+                    Some(spool) => spool.next(&mut download).await?,
+                    None => download.next().await?,
+                };
+                match received {
                     Received::Bytes(bytes) if writer.write_all(&bytes).await.is_ok() => {}
                     last => return Ok::<_, Error>(last),
                 }

@@ -1,5 +1,7 @@
 //! Downloads a file or an archive. After a lost connection, it goes on where it was.
 
+mod spool;
+
 use std::{
     fs::{self, File},
     io::{Seek, Write},
@@ -14,6 +16,7 @@ use schedhost_protocol::{
     transfer::{self, Downloaded, Prefix, Source},
 };
 use schedhost_snapshot::DiskGuard;
+pub(crate) use spool::Spool;
 
 use crate::{
     Error,
