@@ -15,7 +15,9 @@ use crate::{
 /// What the placement policy has been told, and when it wants to be called.
 #[derive(Default)]
 pub struct PlacementFeed {
-    known_jobs: BTreeMap<JobId, JobView>,
+    /// The view that was last sent of each job, unless the policy has since decided on that job. It
+    /// must then hear of the job again, even if the job is back where it was.
+    known_jobs: BTreeMap<JobId, Option<JobView>>,
     wake_up: WakeUp,
 }
 
@@ -34,9 +36,9 @@ impl PlacementFeed {
         for id in std::mem::take(&mut driver.context.jobs.changes.unsent.placement) {
             match view(driver, id) {
                 // Most steps in a job's life change nothing that a policy sees.
-                Some(view) if self.known_jobs.get(&id) == Some(&view) => {}
+                Some(view) if self.known_jobs.get(&id).and_then(Option::as_ref) == Some(&view) => {}
                 Some(view) => {
-                    self.known_jobs.insert(id, view.clone());
+                    self.known_jobs.insert(id, Some(view.clone()));
                     changes.push(Change::Job(view));
                 }
                 None => changes.extend(self.known_jobs.remove(&id).map(|_| Change::JobGone(id))),
@@ -55,6 +57,11 @@ impl PlacementFeed {
     }
 
     pub fn apply(&mut self, driver: &mut Driver, decision: Decision) -> Result<(), PlacementError> {
+        if let Decision::Start(id, _) | Decision::Preempt(id) = decision
+            && let Some(sent) = self.known_jobs.get_mut(&id)
+        {
+            *sent = None;
+        }
         match decision {
             Decision::Start(id, placements) => start(driver, id, placements)?,
             Decision::Preempt(id) => preempt(driver, id)?,
