@@ -49,6 +49,7 @@ pub use logs::{LogListener, Logs};
 pub use machine::{Machine, MachineEvent};
 pub use member::retired_path;
 pub use monitor::{Status, Watch};
+pub use outputs::remove_spool;
 pub use packages::Packages;
 pub use peers::{Peer, check_peers};
 pub use prepare::{InputFile, Inputs, Preparation};

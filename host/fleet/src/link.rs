@@ -14,8 +14,8 @@ use crate::{Error, error::TryError, facts::Facts, session::Session};
 
 /// The most of a small file, or of a quick command's output, that is read.
 pub(crate) const MAX_TEXT_BYTES: usize = 256 << 10;
-/// The sizes of this many files fit in one reply.
-const MAX_MEASURED_PATHS: usize = 50_000;
+/// Even a network disk measures this many files well within the request's timeout.
+const MAX_MEASURED_PATHS: usize = 2000;
 
 /// A session whose machine has been probed.
 #[derive(Clone)]

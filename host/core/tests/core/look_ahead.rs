@@ -68,6 +68,16 @@ fn a_job_behind_one_that_turns_out_long_is_queued_again_and_its_attempt_does_not
 }
 
 #[test]
+fn the_next_job_still_waits_if_its_machine_is_down_at_a_restart() {
+    let mut world = after_streak(gang(1), 0);
+    world.set_link("a", false);
+    world.restart();
+    world.set_link("a", true);
+    world.run();
+    assert_eq!(stages(&world, STREAK + 2), [Stage::Prepared]);
+}
+
+#[test]
 fn a_gang_is_not_overtaken_by_the_sweep_that_it_waits_for() {
     let mut world = World::new(&[("a", 3, 0)]);
     world.looks_ahead = true;

@@ -8,6 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schedhost_snapshot::DiskGuard;
 use tokio::io::{AsyncReadExt, Take};
 
 use super::{Download, Received};
@@ -17,8 +18,9 @@ const READ_BYTES: usize = 256 << 10;
 
 pub(crate) struct Spool {
     path: PathBuf,
-    /// This is `None` once a write has failed. The download then goes on without a copy.
+    /// This is `None` once the file could not grow. The download then goes on without a copy.
     writer: Option<File>,
+    disk_guard: DiskGuard,
     /// The bytes from the earlier download that have yet to be yielded.
     earlier: Take<tokio::fs::File>,
     /// What has come from the machine, and follows `earlier`.
@@ -27,8 +29,12 @@ pub(crate) struct Spool {
 
 impl Spool {
     /// Makes `download`, which must not have begun, skip the bytes that the file has. The caller
-    /// removes the file when it has no more use for it.
-    pub async fn open(path: &Path, download: &mut Download<'_>) -> Result<Self, Error> {
+    /// removes the file when it has no more use for it. The file never grows beyond `max_bytes`.
+    pub async fn open(
+        path: &Path,
+        max_bytes: u64,
+        download: &mut Download<'_>,
+    ) -> Result<Self, Error> {
         let owned = path.to_owned();
         let (writer, length, checksum) =
             blocking(move || open_and_check(&owned).map_err(Error::at(&owned))).await?;
@@ -38,6 +44,7 @@ impl Spool {
         Ok(Self {
             path: path.to_owned(),
             writer: Some(writer),
+            disk_guard: DiskGuard::at(path).within(max_bytes.saturating_sub(length)),
             earlier: reader.take(length),
             held: None,
         })
@@ -76,7 +83,9 @@ impl Spool {
 
     /// This is synchronous, so that no write can happen after a cancellation.
     fn append(&mut self, bytes: &[u8]) {
-        if self.writer.as_mut().is_some_and(|writer| writer.write_all(bytes).is_err()) {
+        let Some(writer) = &mut self.writer else { return };
+        let has_room = self.disk_guard.take(bytes.len() as u64).is_ok();
+        if !has_room || writer.write_all(bytes).is_err() {
             self.writer = None;
             fs::remove_file(&self.path).ok();
         }

@@ -24,6 +24,8 @@ use crate::{
 
 /// How far the download may be ahead of the unpacking.
 const PIPE_BYTES: usize = 1 << 20;
+/// The most that an archive spends on one entry besides its contents, and on its own end.
+const ENTRY_OVERHEAD_BYTES: u64 = 8 << 10;
 const MAX_ENTRIES: usize = 1_000_000;
 /// A smaller download starts again after a restart of the scheduler.
 const MIN_SPOOLED_BYTES: u64 = 16 << 20;
@@ -44,7 +46,7 @@ impl<'a> OutputDownload<'a> {
     pub async fn run(&self, spec: &JobSpec) -> Result<Vec<String>, Error> {
         fs::remove_dir_all(self.into).ok();
         let outcome = self.download(spec).await;
-        fs::remove_file(self.spool_path()).ok();
+        remove_spool(self.into);
         let error = match outcome {
             Ok(warnings) => return Ok(warnings),
             Err(error) => error,
@@ -72,7 +74,7 @@ impl<'a> OutputDownload<'a> {
             match self.download_selection(&selection, &origins).await? {
                 None => {
                     fs::remove_dir_all(self.into).ok();
-                    fs::remove_file(self.spool_path()).ok();
+                    remove_spool(self.into);
                 }
                 Some(_) if selection.is_incomplete => {
                     return Err(Error::on_machine("some of its folders cannot be read"));
@@ -109,37 +111,34 @@ impl<'a> OutputDownload<'a> {
         if entries.is_empty() {
             return Ok(Some(Vec::new()));
         }
-        let is_spooled = self.is_worth_spooling(&entries).await?;
+        let spool_limit = self.spool_limit(&entries).await?;
         let source = Source::Archive { folder: self.member.project().into(), entries };
         let mut download = Download::new(self.member.link(), &source);
         let mut spool = None;
-        if is_spooled {
-            spool = Some(Spool::open(&self.spool_path(), &mut download).await?);
+        if let Some(limit) = spool_limit {
+            spool = Some(Spool::open(&spool_path(self.into), limit, &mut download).await?);
         } else {
-            fs::remove_file(self.spool_path()).ok();
+            remove_spool(self.into);
         }
         self.unpack(download, spool, origins.to_vec(), disk_guard).await
     }
 
-    /// Returns the file in which the archive outlasts a restart of the scheduler.
-    fn spool_path(&self) -> PathBuf {
-        self.into.with_added_extension("tar")
-    }
-
-    /// Returns whether the download may take long, and the disk has room for it twice.
-    async fn is_worth_spooling(&self, entries: &[ArchiveEntry]) -> Result<bool, Error> {
+    /// Returns the most that the archive should take, if its download may take long and the disk has
+    /// room for both it and its files.
+    async fn spool_limit(&self, entries: &[ArchiveEntry]) -> Result<Option<u64>, Error> {
         if self.member.machine().capabilities().shares_files {
-            return Ok(false);
+            return Ok(None);
         }
         let project = PathBuf::from(self.member.project());
         let files = entries.iter().filter(|entry| entry.follows_link);
         let paths = files.map(|entry| project.join(&entry.path.0).into()).collect();
         let sizes = self.member.link().sizes(paths).await?;
         let bytes = sizes.into_iter().flatten().fold(0, u64::saturating_add);
-        let mut disk_guard = DiskGuard::at(self.into);
-        let has_room = disk_guard.take_entries(2 * entries.len()).is_ok()
-            && disk_guard.take(bytes.saturating_mul(2)).is_ok();
-        Ok(bytes >= MIN_SPOOLED_BYTES && has_room)
+        let limit = bytes.saturating_add(ENTRY_OVERHEAD_BYTES * entries.len() as u64);
+        let spooled = spool_path(self.into).metadata().map_or(0, |file| file.len());
+        let needed = limit.saturating_mul(2).saturating_sub(spooled);
+        let has_room = DiskGuard::at(self.into).take(needed).is_ok();
+        Ok((has_room && (MIN_SPOOLED_BYTES..=self.max_bytes).contains(&bytes)).then_some(limit))
     }
 
     /// Unpacks the archive as it comes, so that the disk needs room only for the files.
@@ -176,4 +175,14 @@ impl<'a> OutputDownload<'a> {
             (Ok(Received::Bytes(_)), Ok(_)) => Err(Error::invalid_reply("its archive has no end")),
         }
     }
+}
+
+/// Removes the copy from which an unfinished download into this folder could have gone on.
+pub fn remove_spool(into: &Path) {
+    fs::remove_file(spool_path(into)).ok();
+}
+
+/// Returns the file in which the archive outlasts a restart of the scheduler.
+fn spool_path(into: &Path) -> PathBuf {
+    into.with_added_extension("tar")
 }

@@ -4,4 +4,5 @@ mod download;
 mod written;
 
 pub(crate) use download::OutputDownload;
+pub use download::remove_spool;
 pub(crate) use written::outputs_of;

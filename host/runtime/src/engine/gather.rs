@@ -24,6 +24,9 @@ pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Re
         let clashes = outputs.join(format!("worker-{}", member.slot()));
         schedhost_snapshot::merge(&folder.incoming(member.id), &outputs, &clashes)?;
     }
+    for member in job.latest_members().filter(|member| member.lost) {
+        schedhost_fleet::remove_spool(&folder.incoming(member.id));
+    }
     if endings::open_attempt_outcome(job) == Some(State::Succeeded) {
         let literal =
             job.spec.outputs.iter().filter(|path| !path.to_string_lossy().contains(['*', '?']));

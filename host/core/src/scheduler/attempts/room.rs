@@ -12,7 +12,8 @@ pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool 
         return false;
     };
     let mut leaving = cluster.leaving_placements(&at.machine).peekable();
-    if leaving.peek().is_none() {
+    // A restart gives all members their claims back, until their machine is up.
+    if leaving.peek().is_none() && !machine.is_overcommitted() {
         return false;
     }
     if leaving.flat_map(|old| &old.devices).any(|device| at.devices.contains(device)) {
@@ -21,6 +22,7 @@ pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool 
 
     let mut cpus = 0;
     let mut memory_mib = 0;
+    let mut has_others = false;
     for other in cluster.members_on(&at.machine).filter_map(|id| jobs.member(id)) {
         let is_using_room = other.stage > Stage::Prepared;
         // The job's other prepared members are launched together with this one.
@@ -28,11 +30,13 @@ pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool 
         if let Some(needs) = needs_of(context, other).filter(|_| is_using_room || starts_too) {
             cpus += needs.cpus;
             memory_mib += needs.memory_mib;
+            has_others |= is_using_room;
         }
     }
     let lacks_cpus = needs.cpus > 0 && cpus > machine.capacity.cpus;
     let lacks_memory = needs.memory_mib > 0 && memory_mib > machine.capacity.memory_mib;
-    lacks_cpus || lacks_memory
+    // If the machine is too small even for this job alone, waiting would not help.
+    has_others && (lacks_cpus || lacks_memory)
 }
 
 fn needs_of<'a>(context: &'a Context, member: &Member) -> Option<&'a Needs> {
