@@ -1,6 +1,7 @@
 //! Keeps a copy of a download's bytes on the host's disk, so that a later scheduler can go on with it.
 //!
-//! The copy is never synced, and may be of other bytes. So the machine checks it before it is used.
+//! The copy is never synced, and the files on the machine may have changed since. So the machine
+//! checks it before it is used.
 
 use std::{
     fs::{self, File},
@@ -16,6 +17,7 @@ use crate::{Error, error::blocking};
 
 const READ_BYTES: usize = 256 << 10;
 
+/// The file that holds what has arrived of one download.
 pub(crate) struct Spool {
     path: PathBuf,
     /// This is `None` once the file could not grow. The download then goes on without a copy.
@@ -37,7 +39,7 @@ impl Spool {
     ) -> Result<Self, Error> {
         let owned = path.to_owned();
         let (writer, length, checksum) =
-            blocking(move || open_and_check(&owned).map_err(Error::at(&owned))).await?;
+            blocking(move || open_and_checksum(&owned).map_err(Error::at(&owned))).await?;
         let reader = tokio::fs::File::open(path).await.map_err(Error::at(path))?;
         download.received_bytes = length;
         download.checksum = checksum;
@@ -93,7 +95,7 @@ impl Spool {
 }
 
 /// Opens the file for appending, and returns it with its length and its checksum.
-fn open_and_check(path: &Path) -> io::Result<(File, u64, crc32fast::Hasher)> {
+fn open_and_checksum(path: &Path) -> io::Result<(File, u64, crc32fast::Hasher)> {
     let file = File::options().read(true).append(true).create(true).open(path)?;
     let mut reader = BufReader::with_capacity(READ_BYTES, file);
     let mut length = 0;

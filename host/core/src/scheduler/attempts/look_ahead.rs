@@ -83,7 +83,7 @@ impl LookAhead {
             }
         }
 
-        let mut unlaunched = members_on(context, machine, |_, member| {
+        let mut unlaunched = members_with_claims(context, machine, |_, member| {
             member.launched.is_none() && member.stage != Stage::Planning
         });
         // Those that are leaving in any case go first, and then those that have waited the least.
@@ -109,10 +109,11 @@ impl LookAhead {
 /// Frees claims again after a restart, which gives every member its claims back. This must happen
 /// before a policy sees the machine, because policies assume that no more is claimed than exists.
 pub(in crate::scheduler) fn resume(context: &mut Context, machine: &str) {
-    let mut members = members_on(context, machine, |job, member| match member.launched {
+    let mut members = members_with_claims(context, machine, |job, member| match member.launched {
         Some(_) => eligible_sweep(job).is_some(),
         None => member.stage == Stage::Stopping,
     });
+    // Those that never ran go first, and then the newest, which are the least likely to be long.
     members.sort_by_key(|&id| context.jobs.member(id).map(|member| member.launched.map(Reverse)));
     if !free_claims_while_overcommitted(context, machine, members).is_empty() {
         schedule_check(context, machine.to_owned());
@@ -120,7 +121,7 @@ pub(in crate::scheduler) fn resume(context: &mut Context, machine: &str) {
 }
 
 /// Returns those of a machine's members that have their claims, and for which `is_wanted` holds.
-fn members_on(
+fn members_with_claims(
     Context { jobs, cluster, .. }: &Context,
     machine: &str,
     is_wanted: impl Fn(&Job, &Member) -> bool,

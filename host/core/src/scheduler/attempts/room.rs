@@ -1,7 +1,7 @@
 //! Decides whether a prepared member has room on its machine. Its claims do not guarantee that,
 //! because a member that has freed the same claims early may still be running.
 
-use crate::{Job, Member, Needs, Stage, scheduler::context::Context};
+use crate::{Job, Member, Stage, scheduler::context::Context};
 
 /// Returns whether a member must wait for others to leave its machine.
 pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool {
@@ -27,7 +27,8 @@ pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool 
         let is_using_room = other.stage > Stage::Prepared;
         // The job's other prepared members are launched together with this one.
         let starts_too = other.id.job == job.id && other.stage == Stage::Prepared;
-        if let Some(needs) = needs_of(context, other).filter(|_| is_using_room || starts_too) {
+        let other_needs = jobs.get(other.id.job).and_then(|job| job.needs_of(other));
+        if let Some(needs) = other_needs.filter(|_| is_using_room || starts_too) {
             cpus += needs.cpus;
             memory_mib += needs.memory_mib;
             has_others |= is_using_room;
@@ -37,8 +38,4 @@ pub(super) fn is_lacking(context: &Context, job: &Job, member: &Member) -> bool 
     let lacks_memory = needs.memory_mib > 0 && memory_mib > machine.capacity.memory_mib;
     // If the machine is too small even for this job alone, waiting would not help.
     has_others && (lacks_cpus || lacks_memory)
-}
-
-fn needs_of<'a>(context: &'a Context, member: &Member) -> Option<&'a Needs> {
-    context.jobs.get(member.id.job)?.needs_of(member)
 }
