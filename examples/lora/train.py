@@ -6,7 +6,6 @@ import argparse
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,26 +13,15 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
 
 import schedhost
+from schedhost.huggingface import LocalSgdCallback
 
 BLOCK = 64  # Tokens in a sample.
 HELD_OUT = 32  # Samples.
-
-
-class LocalSgd(TrainerCallback):
-    """Averages at the end of each round, and stops the trainer after the last."""
-
-    def __init__(self, sync: schedhost.Stepper) -> None:
-        self.sync = sync
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        samples = args.train_batch_size * args.gradient_accumulation_steps
-        control.should_training_stop = not self.sync.step(samples=samples)
 
 
 def samples_of(text: str, model: str) -> list[dict[str, torch.Tensor]]:
@@ -59,16 +47,12 @@ def main() -> None:
     base = AutoModelForCausalLM.from_pretrained(options.model)
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32)).to(device)
 
-    sync = schedhost.Stepper(model)
     arguments = TrainingArguments(
         output_dir="trainer",
         per_device_train_batch_size=4,
         learning_rate=2e-3,
-        # The rounds end the run, so the trainer cannot know its length.
-        max_steps=10**9,
-        lr_scheduler_type="constant",
-        # The trainer seeds its own sampler, and would give every worker the same batches.
-        seed=sync.round.seed if sync.round else options.seed,
+        max_steps=schedhost.total_steps(default=50),
+        seed=options.seed,
         logging_steps=2,
         disable_tqdm=True,
         save_strategy="no",
@@ -79,12 +63,9 @@ def main() -> None:
         args=arguments,
         train_dataset=samples[:-HELD_OUT],
         eval_dataset=samples[-HELD_OUT:],
-        callbacks=[LocalSgd(sync)],
+        callbacks=[LocalSgdCallback()],
     )
-    # A replacement may find the training over, and still be the one that must save and evaluate.
-    if sync.round:
-        trainer.train()
-    sync.finish()
+    trainer.train()
 
     if schedhost.is_leader():
         model.save_pretrained("adapter")

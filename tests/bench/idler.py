@@ -1,8 +1,10 @@
 """A worker that does not train: `idler.py MEGABYTES TENSORS SECONDS`, where a step sleeps so long.
 
-Each round adds rank + 1 to both ends of each tensor, so that it can check the final average.
+Each round changes every weight, by up to rank + 1, as training would. It checks the final average,
+unless LOSSY is set.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -12,11 +14,12 @@ import numpy as np
 import schedhost
 
 megabytes, tensors, step = float(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-size = int(megabytes * 1e6) // 4 // tensors
-generator = np.random.default_rng(0)
-model = {f"layer{n}": generator.random(size, dtype=np.float32) for n in range(tensors)}
-for array in model.values():
-    array[0] = array[-1] = 0
+dtype = os.environ.get("DTYPE", "float32")
+size = int(megabytes * 1e6) // np.dtype(dtype).itemsize // tensors
+model = {f"layer{n}": np.zeros(size, dtype) for n in range(tensors)}
+rank = int(os.environ["SCHEDHOST_RANK"])
+change = (np.random.default_rng(rank).uniform(-1, 1, min(size, 1 << 20)) * (rank + 1)).astype(dtype)
+change[0] = rank + 1
 
 starts, training = [], 0.0
 for rnd in schedhost.rounds(model):
@@ -25,14 +28,18 @@ for rnd in schedhost.rounds(model):
         began = time.monotonic()
         time.sleep(step)
         training += time.monotonic() - began
+    began = time.monotonic()
     for array in model.values():
-        array[0] += rnd.rank + 1
-        array[-1] += rnd.rank + 1
+        for first in range(0, size, len(change)):
+            array[first : first + len(change)] += change[: size - first]
+    training += time.monotonic() - began
     rnd.report(samples=1)
 starts.append(time.monotonic())
 
-expected = rnd.number * (rnd.world_size + 1) / 2
-np.testing.assert_allclose([array[[0, -1]] for array in model.values()], expected, rtol=1e-3)
+if "LOSSY" not in os.environ:
+    last = (size - 1) // len(change) * len(change)
+    expected = rnd.number * (rnd.world_size + 1) / 2
+    np.testing.assert_allclose([it[[0, last]] for it in model.values()], expected, rtol=1e-2)
 periods = np.diff(starts).tolist()
 share = {f"share_{rnd.rank}": training / (starts[-1] - starts[0])}
 schedhost.report(round_seconds=statistics.median(periods[1:] or periods), **share)

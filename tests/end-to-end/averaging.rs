@@ -69,12 +69,13 @@ fn a_result_that_is_not_finite_is_left_out_and_named() {
 
 #[test]
 fn a_misshapen_or_incomplete_file_is_left_out_and_named() {
-    // The file is corrupted as the worker renames it, before the host downloads it, as might
-    // happen on a broken machine.
+    // The file is corrupted just before the worker announces it, as might happen on a broken machine.
     let corrupt_upload = |edit: &str| {
         format!(
-            "if rnd.rank == 1:\n real = os.replace\n def replace(a, b):\n  data = Path(a).read_bytes()\n  \
-             Path(a).write_bytes({edit})\n  real(a, b)\n os.replace = replace"
+            "if rnd.rank == 1:\n exchange = schedhost._worker._state.session._exchange\n \
+             real = exchange.send\n def send(kind, **fields):\n  \
+             path = exchange.path('result.safetensors')\n  data = path.read_bytes()\n  \
+             path.write_bytes({edit})\n  real(kind, **fields)\n exchange.send = send"
         )
     };
     let wrong_shape = "__import__('safetensors.numpy').numpy.save({'w': np.zeros(4)})";

@@ -34,16 +34,22 @@ fn bytes_of(file: impl AsRef<Path>, name: &str) -> Vec<u8> {
     SafeTensors::deserialize(&fs::read(file).unwrap()).unwrap().tensor(name).unwrap().data().into()
 }
 
-/// Asserts that the saved model has every round's step exactly once, and that both workers ended
-/// with the same bits as that model.
 #[track_caller]
-fn assert_final_model(world: &World, job: &Value, rounds: u32) {
+fn assert_workers_hold_saved_model(world: &World, job: &Value) {
     let saved = job["model"].as_str().unwrap();
     for name in ["w", "half", "double", "mask", "count", "ids"] {
         for survivor in ["final-0", "final-1"] {
             assert!(bytes_of(world.out(survivor), name) == bytes_of(saved, name), "{name}");
         }
     }
+}
+
+/// Asserts that the saved model has every round's step exactly once, and that both workers ended
+/// with the same bits as that model.
+#[track_caller]
+fn assert_final_model(world: &World, job: &Value, rounds: u32) {
+    assert_workers_hold_saved_model(world, job);
+    let saved = job["model"].as_str().unwrap();
     let w = bytes_of(saved, "w");
     let w =
         Vec::from_iter(w.as_chunks().0.iter().map(|&bytes| f64::from(f32::from_le_bytes(bytes))));
@@ -67,8 +73,8 @@ fn rounds_of(world: &World, rank: &str) -> String {
 #[test]
 fn compression_moves_fewer_bytes_and_loses_not_even_the_smallest_steps() {
     require_ssh!();
-    for (codec, min_ratio) in [("int8", 3.8), ("bf16", 1.9)] {
-        let keys = "env = { SIZE = '500000' }";
+    for (codec, min_ratio) in [("int8", 3.8), ("bf16", 1.9), ("int2", 15.0), ("sparse", 50.0)] {
+        let keys = "env = { SIZE = '2000000' }";
         let hook = "wait_for('gate')";
         let world = drifter_world(&require_numpy!(), 5, keys, hook);
         let sshd = world.server(&[]);
@@ -82,9 +88,15 @@ fn compression_moves_fewer_bytes_and_loses_not_even_the_smallest_steps() {
 
         let run = run.finish().exits(0);
         assert!(!run.stderr.contains(CHECKSUM_MISMATCH), "{}", run.stderr);
-        assert_final_model(&world, &run.job(), 5);
-        for (after, before) in [relay.bytes_up(), relay.bytes_down()].into_iter().zip(before) {
-            let ratio = 5.0 * 2.0 * 2e6 / (after - before) as f64;
+        match codec {
+            // Five rounds are too few for these to send all that they hold back.
+            "int2" | "sparse" => assert_workers_hold_saved_model(&world, &run.job()),
+            _ => assert_final_model(&world, &run.job(), 5),
+        }
+        // The two workers share a machine, and so each update is sent once.
+        let moved = [(relay.bytes_up(), 1.0), (relay.bytes_down(), 2.0)];
+        for ((after, models), before) in moved.into_iter().zip(before) {
+            let ratio = 5.0 * models * 8e6 / (after - before) as f64;
             assert!(ratio >= min_ratio, "{codec} moved only {ratio} times fewer bytes");
         }
     }
@@ -149,6 +161,53 @@ fn a_replacement_is_sent_the_whole_model_and_goes_on_by_differences() {
 }
 
 #[test]
+fn every_codec_survives_a_killed_host_and_a_replaced_worker() {
+    require_ssh!();
+    let hook = "if (rnd.rank, rnd.number) == (1, 3): wait_for('die'); os.kill(os.getpid(), 9)\n\
+                if (rnd.rank, rnd.number) == (0, 4): wait_for('gate')";
+    for (codec, overlap) in
+        [("bf16", false), ("int8", false), ("int2", true), ("sparse", false), ("sparse", true)]
+    {
+        let keys = format!("compress = '{codec}'\noverlap = {overlap}\nenv = {{ SIZE = '70000' }}");
+        let world = drifter_world(&require_numpy!(), 40, &keys, hook);
+        let _servers = ["one", "two"].map(|name| world.add_machine(name, "cpus = 0.1"));
+        let run = world.start(&["run"]);
+        world.await_file("waiting-1");
+        // With overlap, a worker may be a round ahead of the host.
+        wait::until("two rounds are stored", || world.job("1")["rounds"][1].is_object());
+        run.kill();
+        let run = world.start(&["wait", "--json"]);
+        fs::write(world.out("die"), "").unwrap();
+        wait::until("the replacement has joined", || {
+            world.job("1")["members"][2]["joined"] == true
+        });
+        world.open_gate();
+
+        let job = run.finish().exits(0).job();
+        assert!(!world.ok(&["show", "1"]).contains(CHECKSUM_MISMATCH), "{codec}");
+        assert_workers_hold_saved_model(&world, &job);
+        let saved = bytes_of(job["model"].as_str().unwrap(), "w");
+        let large = saved.as_chunks().0.iter().step_by(3).map(|&bytes| f32::from_le_bytes(bytes));
+        let mean = large.clone().sum::<f32>() / large.count() as f32;
+        let tolerance = if codec == "sparse" { 12.0 } else { 0.1 };
+        assert!((mean - 40.0).abs() < tolerance, "{codec} moved by {mean} in 40 rounds");
+    }
+}
+
+#[test]
+fn a_worker_that_compresses_as_another_release_does_is_replaced() {
+    let world = drifter_world(&require_numpy!(), 3, "compress = 'int8'", "");
+    let pretend = "import schedhost\n\
+                   if not (Path(sys.argv[1]) / 'old').exists():\n    \
+                   (Path(sys.argv[1]) / 'old').touch()\n    \
+                   schedhost._session._DIFFERENCES_VERSION = 1\n";
+    let script = include_str!("scripts/drifter.py").replace("import schedhost\n", pretend);
+    world.write("drifter.py", &script);
+    let run = world.run(&["run", "--json", "--nodes", "1"]).exits(0);
+    assert_eq!(workers(&run.says(&["module of another release"]).job()), json!([1, 1, 1]));
+}
+
+#[test]
 fn a_worker_that_diverged_drops_its_head_start_and_trains_from_the_average() {
     let hook = "if (rnd.rank, rnd.number) == (1, 1): model['w'][7] = np.nan";
     let world = drifter_world(&require_numpy!(), 3, COMPRESS_AND_OVERLAP, hook);
@@ -198,5 +257,5 @@ fn compress_and_overlap_need_rounds_and_an_unknown_codec_lists_the_known_ones() 
     world.sh(&["--overlap"], "true").exits(2).says(&["without `rounds`"]);
     world.sh(&["--compress", "int8"], "true").exits(2).says(&["without `rounds`"]);
     world.configure("[jobs.a]\ncommand = 'true'\nrounds = 1\ncompress = 'fp4'");
-    world.run(&["run"]).exits(2).says(&["compress", "bf16", "int8"]);
+    world.run(&["run"]).exits(2).says(&["compress", "bf16", "int8", "int2", "sparse"]);
 }

@@ -10,9 +10,11 @@ const FOLDER: &str = "host/fleet/agents";
 /// This file has one line for each agent, with a hash of what the agent was built from.
 const HASHES: &str = "host/fleet/agents/built-from.txt";
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 7] = [
     "host/agent/Cargo.toml",
     "host/agent/src",
+    "host/codec/Cargo.toml",
+    "host/codec/src",
     "host/protocol/Cargo.toml",
     "host/protocol/build.rs",
     "host/protocol/src",

@@ -22,8 +22,13 @@ const TEST_PACKAGES: [&str; 7] =
 const CLIENT_PACKAGES: [&str; 4] =
     [GOOGLE_CLIENT, "google-auth==2.63.7", "pytest", "vastai==1.9.1"];
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
-const TRAINER: [&str; 4] =
-    ["accelerate==1.16.0", "bitsandbytes==0.51.0", "peft==0.22.0", "transformers==5.27.1"];
+const TRAINER: [&str; 5] = [
+    "accelerate==1.16.0",
+    "bitsandbytes==0.51.0",
+    "lightning==2.6.6",
+    "peft==0.22.0",
+    "transformers==5.27.1",
+];
 const TENSORFLOW: [&str; 1] = ["tensorflow-cpu==2.22.0"];
 const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
 pub const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";

@@ -5,6 +5,7 @@
 
 mod call;
 mod checkpoint;
+mod codec;
 mod environment;
 mod failure;
 mod files;
@@ -50,6 +51,7 @@ fn run() -> Result<i32, Failure> {
         Mode::Enter => return member::enter::enter(&arguments),
         Mode::ExternalTask => return member::external_task::run(&arguments),
         Mode::Activated => return environment::job::run_after_activation(arguments),
+        Mode::Codec => codec::serve()?,
         Mode::PrintEnvironment => environment::base::print()?,
     }
     Ok(0)

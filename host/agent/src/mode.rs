@@ -39,11 +39,13 @@ pub enum Mode {
     ExternalTask,
     /// Finishes a job's environment after a shell has activated it, and runs the command.
     Activated,
+    /// Compresses and merges weights for a local-SGD worker, which starts it.
+    Codec,
     PrintEnvironment,
 }
 
 impl Mode {
-    const NAMES: [(Self, &str); 9] = [
+    const NAMES: [(Self, &str); 10] = [
         (Self::Check, "check"),
         (Self::Serve, "serve"),
         (Self::Supervise, "supervise"),
@@ -52,6 +54,7 @@ impl Mode {
         (Self::Enter, "enter"),
         (Self::ExternalTask, "task"),
         (Self::Activated, "activated"),
+        (Self::Codec, "codec"),
         (Self::PrintEnvironment, "print-environment"),
     ];
 

@@ -66,6 +66,9 @@ pub enum Command {
     Resume {
         #[command(flatten)]
         jobs: JobSelector,
+        /// Go on with a local-SGD job, even one that succeeded, until it has this many rounds in all
+        #[arg(long, value_name = "N")]
+        rounds: Option<std::num::NonZero<u32>>,
         #[command(flatten)]
         options: WatchOptions,
     },

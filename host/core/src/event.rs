@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ForeignDevice, JobId, MemberId, Reason, Timestamp, dollars, format_duration,
+    ForeignDevice, JobId, LinkAdvice, MemberId, Reason, Timestamp, dollars, format_duration,
     text::in_parentheses,
 };
 
@@ -103,6 +103,7 @@ pub enum EventKind {
     FrozenTensorsNotSaved {
         count: usize,
     },
+    SlowLink(LinkAdvice),
     ResultLeftOut {
         round: u32,
         worker: String,
@@ -171,6 +172,7 @@ impl EventKind {
             | Self::MemberReplaced { .. }
             | Self::MemberDropped { .. }
             | Self::WorkerFailed { .. }
+            | Self::SlowLink(_)
             | Self::ResultLeftOut { .. }
             | Self::ExternalRequeued { .. }
             | Self::ExternalCancelFailed { .. }
@@ -248,6 +250,7 @@ impl fmt::Display for EventKind {
                 "{count} frozen tensors stay on the workers, so the saved model will lack them; \
                  save_frozen = true downloads them"
             ),
+            Self::SlowLink(advice) => advice.fmt(f),
             Self::ResultLeftOut { round, worker, why } => {
                 write!(f, "round {round} left out {worker}: {why}")
             }

@@ -205,6 +205,18 @@ impl Job {
             && self.training.leader.is_none_or(|leader| leader == member.id)
     }
 
+    /// Raises the number of rounds of a local-SGD job that has ended, so that it can train further.
+    pub(crate) fn extend_rounds(&mut self, rounds: u32) {
+        if let Some(sgd) = &mut Arc::make_mut(&mut self.spec).local_sgd {
+            sgd.rounds = rounds;
+        }
+        self.training.stopped_early = false;
+        self.training.leader = None;
+        // The metrics describe the earlier model, and the next leader may be another worker.
+        self.metrics.clear();
+        self.reporters.clear();
+    }
+
     /// Returns whether training is over, so that no more rounds will run.
     pub fn has_all_rounds(&self) -> bool {
         self.training.stopped_early

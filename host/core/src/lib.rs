@@ -25,6 +25,7 @@ mod job;
 mod launch;
 mod lease;
 mod ledger;
+mod link_advice;
 mod log_metric;
 mod machine;
 mod market;
@@ -71,6 +72,7 @@ pub use launch::{
     is_variable_name,
 };
 pub use lease::{Lease, Purpose};
+pub use link_advice::LinkAdvice;
 pub use log_metric::{LogMetric, MetricFormat};
 pub use machine::{
     Capacity, Device, ForeignDevice, Link, MachineRules, MachineView, Misfit, Placement,
@@ -99,7 +101,7 @@ pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, format_duration};
 pub use traffic::{ASSUMED_MODEL_BYTES, ExpectedTraffic, Traffic};
 pub use training::{
-    Base, Compression, Frozen, LocalSgd, Metrics, OuterStep, Round, Training, Work,
+    Base, Compression, Frozen, LinkUse, LocalSgd, Metrics, OuterStep, Round, Training, Work,
 };
 pub use usage::{Sample, Statistic, Usage, UsageSummary};
 pub use wait_reason::{WaitReason, Waiting};

@@ -245,12 +245,8 @@ impl JobSpec {
     pub fn running_traffic(&self) -> Traffic {
         let model = self.assumed_model_bytes();
         let rounds = self.local_sgd.map_or(0, |sgd| {
-            let shrinkage = match sgd.compress {
-                None => 1,
-                Some(Compression::Bf16) => 2,
-                Some(Compression::Int8) => 4,
-            };
-            (model / shrinkage).saturating_mul(sgd.rounds.into())
+            let ratio = sgd.compress.map_or(1, Compression::ratio);
+            (model / u64::from(ratio)).saturating_mul(sgd.rounds.into())
         });
         let saves = self.checkpoint.as_ref().map_or(0, |checkpoint| {
             let run = self.estimate.or(self.max_run).unwrap_or(ASSUMED_RUN);

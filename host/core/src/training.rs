@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt,
     time::Duration,
 };
 
@@ -38,12 +39,40 @@ pub struct LocalSgd {
     pub overlap: bool,
 }
 
-/// The precision to which the differences between rounds are rounded for transfer.
+/// How the differences between rounds are packed for transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Compression {
     Bf16,
     Int8,
+    Int2,
+    Sparse,
+}
+
+impl Compression {
+    /// The settings, from the one that saves the least to the one that saves the most.
+    pub(crate) const ALL: [Self; 4] = [Self::Bf16, Self::Int8, Self::Int2, Self::Sparse];
+
+    /// Returns roughly how many times fewer bytes this takes than F32 weights.
+    pub(crate) fn ratio(self) -> u32 {
+        match self {
+            Self::Bf16 => 2,
+            Self::Int8 => 4,
+            Self::Int2 => 15,
+            Self::Sparse => 50,
+        }
+    }
+}
+
+impl fmt::Display for Compression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+            Self::Int2 => "int2",
+            Self::Sparse => "sparse",
+        })
+    }
 }
 
 /// How far local SGD has come. This state is kept from one attempt to the next.
@@ -58,6 +87,10 @@ pub struct Training {
     pub leader: Option<MemberId>,
     /// Whether all the workers have left the loop before its last round.
     pub stopped_early: bool,
+    /// The global step. Each round adds the most steps that any one worker took in it.
+    pub steps: u64,
+    /// The position of the learning-rate schedule, as a worker described it for the other workers.
+    pub schedule: Option<String>,
 }
 
 /// A worker's frozen tensors, and its buffers, which no gradient changes.
@@ -83,13 +116,37 @@ pub struct Base {
     pub buffers: BTreeSet<String>,
 }
 
-/// What one worker reports that it did in one round.
+/// What one worker did in one round.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub samples: u64,
     pub steps: u64,
     pub seconds: f64,
     pub metrics: Metrics,
+    /// The position of the worker's learning-rate schedule. It moves to [`Training`] when the round
+    /// is committed.
+    pub schedule: Option<String>,
+    pub link: LinkUse,
+}
+
+/// The transfer of weights over the host's link. Workers on the host itself have none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LinkUse {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    /// The time during which the round waited for these bytes.
+    pub time: Duration,
+}
+
+impl LinkUse {
+    /// Returns the total bytes of transfers that ran side by side, and the longest of their times.
+    fn in_parallel(self, other: Self) -> Self {
+        Self {
+            sent_bytes: self.sent_bytes.saturating_add(other.sent_bytes),
+            received_bytes: self.received_bytes.saturating_add(other.received_bytes),
+            time: self.time.max(other.time),
+        }
+    }
 }
 
 /// A committed round.
@@ -106,6 +163,10 @@ pub struct Round {
 impl Round {
     pub fn samples(&self) -> u64 {
         self.work.values().fold(0, |sum, work| sum.saturating_add(work.samples))
+    }
+
+    pub fn link(&self) -> LinkUse {
+        self.work.values().map(|work| work.link).fold(LinkUse::default(), LinkUse::in_parallel)
     }
 
     /// Returns each metric's mean, weighted by samples, over the workers that reported it.

@@ -1,5 +1,6 @@
 //! Keeps one machine connected, and holds what its members share.
 
+pub(crate) mod deliveries;
 mod gpu_claims;
 mod housekeeping;
 mod locks;
@@ -14,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use deliveries::Deliveries;
 use gpu_claims::GpuClaims;
 use locks::Locks;
 use ports::PortAllocator;
@@ -75,6 +77,7 @@ pub struct Machine {
     gpu_users: GpuUsers,
     gpu_claims: GpuClaims,
     locks: Locks,
+    deliveries: Deliveries,
     ports: PortAllocator,
     retirement: Retirement,
 }
@@ -110,6 +113,7 @@ impl Machine {
             gpu_users: GpuUsers::default(),
             gpu_claims: GpuClaims::default(),
             locks: Locks::default(),
+            deliveries: Deliveries::default(),
             ports: PortAllocator::new(),
             retirement: Retirement::default(),
         }
@@ -220,6 +224,10 @@ impl Machine {
 
     pub(crate) fn samplings(&self) -> &Samplings {
         &self.samplings
+    }
+
+    pub(crate) fn deliveries(&self) -> &Deliveries {
+        &self.deliveries
     }
 
     pub(crate) fn locks(&self) -> &Locks {

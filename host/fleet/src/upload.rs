@@ -6,6 +6,7 @@ mod entry;
 use std::{sync::Arc, time::Instant};
 
 use batches::BatchReader;
+pub use entry::GrowingFile;
 pub(crate) use entry::{Contents, FileOrigin, UploadEntry};
 use parking_lot::Mutex;
 use schedhost_protocol::{
@@ -29,6 +30,7 @@ pub(crate) struct Upload<'a> {
     /// These are carried out first, unless the upload goes on from an earlier one.
     pub before: Vec<FileOperation>,
     /// These follow `before`, but not if the upload is repeated, since it may have been completed.
+    /// An upload that has any is taken to be new, so its first try does not ask how far it came.
     pub before_first_try: Mutex<Vec<FileOperation>>,
     pub after: Vec<FileOperation>,
     /// Whether existing files are written over, and not replaced.
@@ -51,10 +53,6 @@ impl Upload<'_> {
         self.try_once(session, &entries).await
     }
 
-    fn take_first_try_operations(&self) -> Vec<FileOperation> {
-        std::mem::take(&mut self.before_first_try.lock())
-    }
-
     async fn try_once(
         &self,
         session: &Session,
@@ -63,7 +61,8 @@ impl Upload<'_> {
         let journal = Journal { path: (&self.journal).into(), id: entry::identify(entries) };
         let total_bytes: u64 = entries.iter().map(UploadEntry::cost).sum();
         let mut start = Position::default();
-        if total_bytes >= MIN_RESUMED_BYTES {
+        let first_try_operations = std::mem::take(&mut *self.before_first_try.lock());
+        if total_bytes >= MIN_RESUMED_BYTES && first_try_operations.is_empty() {
             start = session.call(ReadProgress(journal.clone())).await?;
         }
         let mut reader = BatchReader::new(entries.clone(), start)?;
@@ -71,7 +70,7 @@ impl Upload<'_> {
             folder: (&self.folder).into(),
             journal,
             start,
-            before: [self.before.clone(), self.take_first_try_operations()].concat(),
+            before: [self.before.clone(), first_try_operations].concat(),
             after: self.after.clone(),
             overwrites: self.overwrites,
         };

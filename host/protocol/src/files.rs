@@ -39,7 +39,13 @@ pub enum FileOperation {
         tree: RawPath,
         path: RawPath,
     },
-    HardLink {
+    /// Replaces the file `to`, in one step, with a hard link to `from` or else with a copy.
+    Link {
+        from: RawPath,
+        to: RawPath,
+    },
+    /// Renames a file so that it can be written over, unless it is missing or has other names.
+    Recycle {
         from: RawPath,
         to: RawPath,
     },

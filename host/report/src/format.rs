@@ -57,6 +57,10 @@ pub fn percent(share: Option<f64>) -> String {
     }
 }
 
+pub fn bytes(count: u64) -> String {
+    bytesize::ByteSize(count).display().si().to_string()
+}
+
 /// Formats a number with four significant digits, or with all of its integer digits if it has more.
 pub fn number(value: f64) -> String {
     match value.abs() {

@@ -5,7 +5,7 @@ use std::iter;
 use comfy_table::{CellAlignment, Table, presets};
 use console::{Alignment, measure_text_width, pad_str};
 use itertools::{Itertools, chain};
-use schedhost_core::{Timestamp, counted, format_duration};
+use schedhost_core::{LinkUse, Round, Timestamp, counted, format_duration};
 
 use crate::{
     History, axis, format,
@@ -169,6 +169,11 @@ pub fn summary(jobs: &[History], now: Timestamp) -> String {
     join_lines(&lines)
 }
 
+fn median_link_use(history: &History) -> Option<LinkUse> {
+    let uses = history.rounds.iter().map(Round::link).sorted_by_key(|link| link.time);
+    uses.into_iter().nth(history.rounds.len() / 2).filter(|link| link.received_bytes > 0)
+}
+
 fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
     let reason = history.reason().map(|reason| format!(": {}", format::sentence(&reason)));
     let state = history.job.state();
@@ -180,6 +185,13 @@ fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
     lines.push(format!("  wall time  {}", format_duration(timeline.wall_time())));
     if let Some(sgd) = history.job.spec.local_sgd {
         lines.push(format!("  rounds     {} of {}", history.job.training.committed, sgd.rounds));
+    }
+    if let Some(LinkUse { sent_bytes, received_bytes, time }) = median_link_use(history) {
+        let [sent, received] = [sent_bytes, received_bytes].map(format::bytes);
+        let time = format_duration(time);
+        lines.push(format!(
+            "  link       {sent} sent and {received} received in {time}, in the median round"
+        ));
     }
     if let Some(share) = timeline.totals().share(Activity::Train) {
         let after = (timeline.training_share_after_setup())

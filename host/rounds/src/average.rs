@@ -4,9 +4,10 @@ use std::path::Path;
 
 use crate::contribution::Contribution;
 use crate::error::{Error, MergeError, Problem};
-use crate::merge::{SideOutputs, merge};
+use crate::merge::merge;
 use crate::names;
 use crate::output::Output;
+use crate::tensor_merge::SideOutputs;
 
 /// Writes the weighted average of `inputs`. Any bad input is an error, and nothing is written.
 ///

@@ -1,127 +1,109 @@
-//! Writes difference files, which say how a model differs from one that the reader has.
+//! Writes the update, which is the difference file from one round's weights to those of the next.
 //!
-//! Such a file has an entry for each of the model's tensors: no bytes if the tensor is unchanged, a
-//! packed difference, or the tensor itself. See docs/contributing/worker-protocol.md.
-//! [`WeightsFile::applied_to`] reads them.
+//! See docs/contributing/worker-protocol.md. [`WeightsFile::as_result`] reads difference files.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use half::bf16;
 use safetensors::Dtype;
+use schedhost_codec::{Codec, DIFFERENCES_ENTRY, ENCODINGS_KEY, Encoding, Header, TensorLayout};
 
-use crate::codec::Codec;
 use crate::contribution::Contribution;
 use crate::error::Error;
-use crate::output::{Output, TensorLayout};
+use crate::output::Output;
 use crate::sink::TensorSink;
-use crate::tensor::{Accumulator, Chunk, Encoding, StoredTensor};
+use crate::tensor::{Accumulator, Chunk};
 use crate::weights_file::WeightsFile;
 
-const CHECKSUM_KEY: &str = "crc32";
-
-/// The difference file that takes the workers from one round's weights to those of the next.
-pub(crate) struct Update<'a> {
+pub(crate) struct Update {
     codec: Codec,
-    file: Output<'a>,
-    encodings: BTreeMap<&'a str, UpdateEncoding>,
+    pub file: Output,
+    /// How each tensor of the last model is sent, and where it starts among the differences.
+    places: BTreeMap<String, (Encoding, u64)>,
+    checksum_offset: u64,
 }
 
-/// How a tensor is sent to the workers, ordered from the least exact encoding to the most exact.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum UpdateEncoding {
-    Unchanged,
-    Packed,
-    Whole,
-}
-
-impl<'a> Update<'a> {
-    /// Starts the update file. Each tensor is sent back in the most exact encoding that any worker
-    /// used for it, since the workers know what must not be rounded, such as a variance or a change
-    /// from an infinity.
+impl Update {
+    /// Starts the update from `last` to a model with the tensors of `layout`. Each tensor is sent
+    /// back in the most exact encoding that any worker used for it, since the workers know what
+    /// must not be rounded, such as a variance or a change from an infinity.
     pub fn open(
         codec: Codec,
-        model: &'a WeightsFile,
+        last: &WeightsFile,
+        layout: &WeightsFile,
         results: &[&Contribution],
-        path: &'a Path,
+        path: &Path,
     ) -> Result<Self, Error> {
-        let mut encodings = BTreeMap::new();
-        let mut layout = Vec::new();
-        for (name, tensor) in &model.tensors {
-            let copies = results.iter().filter_map(|result| result.checkpoint.tensors.get(name));
-            let received = copies.map(|copy| match copy.encoding {
-                Encoding::Unchanged => UpdateEncoding::Unchanged,
-                Encoding::Packed(..) => UpdateEncoding::Packed,
-                Encoding::Whole => UpdateEncoding::Whole,
-            });
-            let encoding = received.fold(UpdateEncoding::Unchanged, Ord::max);
-            let (dtype, shape) = match encoding {
-                UpdateEncoding::Unchanged => (Dtype::U8, vec![0]),
-                UpdateEncoding::Packed => {
-                    (Dtype::U8, vec![codec.packed_bytes(tensor.elements) as usize])
-                }
-                UpdateEncoding::Whole => (tensor.dtype, tensor.shape.clone()),
-            };
-            encodings.insert(name.as_str(), encoding);
-            layout.push(TensorLayout { name, dtype, shape });
+        let mut places = BTreeMap::new();
+        let mut letters = String::new();
+        let mut offset = 0;
+        for (name, tensor) in last.in_storage_order() {
+            let received = results.iter().map(|result| result.checkpoint.tensors[name].encoding);
+            let encoding = received.fold(Encoding::Unchanged, Ord::max);
+            places.insert(name.clone(), (encoding, offset));
+            letters.push(encoding.letter());
+            offset += tensor.bytes_as(encoding, codec);
         }
-        Ok(Self { codec, file: Output::with_layout(path, &metadata(0), layout)?, encodings })
-    }
 
-    /// Returns the packer for one tensor of the model, if that tensor is sent packed.
-    pub fn packer<'b>(&'b self, base: &'b StoredTensor) -> Option<Packer<'b>> {
-        let is_packed = self.encodings[base.name.as_str()] == UpdateEncoding::Packed;
-        is_packed.then(|| Packer { codec: self.codec, base, sink: self.file.tensor(&base.name) })
-    }
-
-    /// Completes the file with the whole tensors and the checksum of the new `weights`, which a
-    /// worker must have after it applies the update.
-    pub fn commit(mut self, weights: &WeightsFile) -> Result<(), Error> {
-        for (name, _) in
-            self.encodings.iter().filter(|(_, encoding)| **encoding == UpdateEncoding::Whole)
+        let shape = vec![offset as usize + size_of::<u32>()];
+        let mut entries =
+            vec![TensorLayout { name: DIFFERENCES_ENTRY.into(), dtype: Dtype::U8, shape }];
+        for (name, tensor) in layout.tensors.iter().filter(|(name, _)| !places.contains_key(*name))
         {
-            weights.tensor(name)?.copy_to(self.file.tensor(name))?;
+            let shape = tensor.shape.clone();
+            entries.push(TensorLayout { name: name.clone(), dtype: tensor.dtype, shape });
         }
-        self.file.replace_metadata(metadata(weights.checksum()?))?;
-        self.file.commit()
+        let header = Header::new([(ENCODINGS_KEY.into(), letters)].into(), entries);
+        let file = Output::with_header(path, header)?;
+        Ok(Self { codec, file, places, checksum_offset: offset })
+    }
+
+    /// Returns where a tensor of the new model goes, unless it is unchanged.
+    pub fn for_tensor(&self, name: &str) -> Option<UpdateSink<'_>> {
+        let differences = self.file.tensor(DIFFERENCES_ENTRY);
+        match self.places.get(name) {
+            Some((Encoding::Unchanged, _)) => None,
+            Some(&(Encoding::Packed, offset)) => {
+                let sink = differences.after(offset);
+                Some(UpdateSink::Packed(Packer { codec: self.codec, sink }))
+            }
+            Some(&(Encoding::Whole, offset)) => Some(UpdateSink::Whole(differences.after(offset))),
+            None => Some(UpdateSink::Whole(self.file.tensor(name))),
+        }
+    }
+
+    /// Completes the file with the checksum that a worker's weights must have after the update.
+    pub fn finish(&self, checksum: u32) -> Result<(), Error> {
+        self.file.tensor(DIFFERENCES_ENTRY).after(self.checksum_offset).write(0, &[checksum])
     }
 }
 
-fn metadata(checksum: u32) -> BTreeMap<String, String> {
-    [(CHECKSUM_KEY.to_owned(), format!("{checksum:08x}"))].into()
+pub(crate) enum UpdateSink<'a> {
+    Packed(Packer<'a>),
+    Whole(TensorSink<'a>),
 }
 
 /// A writer for the packed difference of one tensor.
 pub(crate) struct Packer<'a> {
-    codec: Codec,
-    base: &'a StoredTensor,
+    pub codec: Codec,
     sink: TensorSink<'a>,
 }
 
 impl Packer<'_> {
-    /// Writes the packed difference from the base values to `wanted`. Returns the values that a
-    /// worker has after it applies that difference.
+    /// Writes the packed difference from `current` to `wanted`. Returns the values that a worker
+    /// has after it applies that difference to a tensor of this dtype.
     pub fn write_difference<A: Accumulator>(
-        &mut self,
+        &self,
         chunk: Chunk,
+        mut current: Vec<A>,
         wanted: &[A],
+        dtype: Dtype,
     ) -> Result<Vec<A>, Error> {
-        let mut current = A::read(self.base, chunk)?;
-        let max_difference = bf16::MAX.to_f32();
-        let largest = A::from_elem(self.base.max_value());
-        let difference = |(&wanted, &current): (&A, &A)| {
-            // An infinity, as in a mask, stays as it is.
-            let difference = if current.is_finite() { (wanted - current).into_f32() } else { 0.0 };
-            difference.clamp(-max_difference, max_difference)
-        };
-        let packed = self.codec.pack(&Vec::from_iter(wanted.iter().zip(&current).map(difference)));
-        self.sink.write(&packed)?;
-        for (current, difference) in current.iter_mut().zip(self.codec.unpack(&packed)) {
-            // A worker that overflows here finds the checksum wrong, and asks for the weights.
-            if current.is_finite() {
-                *current = num_traits::clamp(*current + difference.into(), -largest, largest);
-            }
-        }
+        let mut difference = A::limited_difference(wanted, &current);
+        let packed = self.codec.pack(&difference);
+        self.sink.write(self.codec.packed_bytes(chunk.first), &packed)?;
+        self.codec.unpack(&packed, &mut difference);
+        A::apply(&mut current, &difference, dtype);
         Ok(current)
     }
 }

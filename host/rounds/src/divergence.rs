@@ -8,7 +8,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Problem;
-use crate::tensor::Accumulator;
 
 /// The margin that applies when most of the workers made far smaller changes.
 const MAJORITY_MARGIN: Margin = Margin { times_others: 30.0, times_weights: 0.5 };
@@ -58,12 +57,29 @@ pub struct Growth {
     pub after: f64,
 }
 
+impl Growth {
+    fn max(self, other: Self) -> Self {
+        Self { before: self.before.max(other.before), after: self.after.max(other.after) }
+    }
+}
+
 /// The magnitudes and changes that a merge pass found in one float tensor.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Measurement {
     pub largest: Growth,
     /// The largest change of any element, for each result.
     pub changes: Vec<f64>,
+}
+
+impl Measurement {
+    /// Includes the measurement of another part of the tensor.
+    pub fn include(&mut self, part: &Self) {
+        self.largest = self.largest.max(part.largest);
+        self.changes.resize(part.changes.len(), 0.0);
+        for (change, &other) in self.changes.iter_mut().zip(&part.changes) {
+            *change = change.max(other);
+        }
+    }
 }
 
 pub(crate) type Measurements = BTreeMap<String, Measurement>;
@@ -220,14 +236,6 @@ impl TensorGroup<'_> {
     }
 
     fn growth(&self) -> Growth {
-        self.0.iter().fold(Growth::default(), |all, (_, tensor)| Growth {
-            before: all.before.max(tensor.largest.before),
-            after: all.after.max(tensor.largest.after),
-        })
+        self.0.iter().fold(Growth::default(), |all, (_, tensor)| all.max(tensor.largest))
     }
-}
-
-/// Returns the largest finite magnitude among `values`.
-pub(crate) fn largest_magnitude<A: Accumulator>(values: &[A]) -> f64 {
-    A::largest_difference(values, &vec![A::zero(); values.len()])
 }

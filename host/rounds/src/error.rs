@@ -58,6 +58,8 @@ pub(crate) enum Problem {
     Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("tensor {name:?} has dtype {found}, not {expected}; use the same precision throughout")]
     Dtype { name: String, found: Dtype, expected: Dtype },
+    #[error("its differences do not fit the job's model; use the same model throughout")]
+    Differences,
     #[error("tensor {0:?} holds NaN; if training diverged, lower the learning rate")]
     NotANumber(String),
     #[error(

@@ -16,14 +16,13 @@ pub struct FrozenTensors {
 }
 
 impl FrozenTensors {
-    /// Opens the file of initial values, if some result contains a tensor that `model` lacks.
+    /// Opens the file of initial values, if some result contains a frozen tensor.
     pub(crate) fn open_if_needed(
         &self,
-        model: &WeightsFile,
         results: &[Contribution],
     ) -> Result<Option<WeightsFile>, Error> {
         let mut names = results.iter().flat_map(|result| result.checkpoint.tensors.keys());
-        let is_needed = names.any(|name| !model.tensors.contains_key(name));
+        let is_needed = names.any(|name| self.names.contains(name));
         self.initial.as_deref().filter(|_| is_needed).map(WeightsFile::open).transpose()
     }
 }

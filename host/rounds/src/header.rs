@@ -2,12 +2,11 @@
 //!
 //! The file consists of the header's length in eight bytes, the JSON header, and the data.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use safetensors::tensor::Metadata;
+use schedhost_codec::LENGTH_BYTES;
 
 use crate::error::Problem;
+use crate::source::SourceFile;
 
 /// This limit is enough for about 250,000 tensors.
 const MAX_HEADER_MIB: u64 = 32;
@@ -18,16 +17,16 @@ const MAX_ITEMS: usize = 2_500_000;
 const MAX_METADATA_KEYS: usize = 250_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 64;
-pub(crate) const LENGTH_BYTES: usize = size_of::<u64>();
 
-/// Reads the header of a file of `size` bytes, and returns it with the offset of the data.
-pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
+/// Reads the header of a file, and returns it with the offset of the data.
+pub(crate) fn read(file: &SourceFile) -> Result<(Metadata, u64), Problem> {
+    let size = file.size;
     // The prefix is the header's length, and the header's first byte, which should be `{`.
     let mut prefix = [0; LENGTH_BYTES + 1];
     if size < prefix.len() as u64 {
         return Err(Problem::NotSafetensors);
     }
-    file.read_exact_at(&mut prefix, 0).map_err(Problem::Read)?;
+    file.read(&mut prefix, 0)?;
     let [length @ .., _] = prefix;
     let length = u64::from_le_bytes(length);
     let data_start = length.saturating_add(LENGTH_BYTES as u64);
@@ -47,13 +46,13 @@ pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
     }
 
     let mut json = vec![0; length as usize];
-    file.read_exact_at(&mut json, LENGTH_BYTES as u64).map_err(Problem::Read)?;
+    file.read(&mut json, LENGTH_BYTES as u64)?;
     let header = parse(&json).map_err(Problem::Header)?;
 
     let needed = data_start.saturating_add(header.data_len() as u64);
     match size.checked_sub(needed) {
-        Some(0) => Ok((header, data_start)),
-        Some(extra) => Err(Problem::TrailingBytes(extra)),
+        Some(extra @ 1..) if !file.is_growing() => Err(Problem::TrailingBytes(extra)),
+        Some(_) => Ok((header, data_start)),
         None => Err(Problem::Truncated { found: size, needed }),
     }
 }

@@ -4,9 +4,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use burn::tensor::{Device, Tensor, TensorData};
+use schedhost_codec::largest_finite;
 
 use crate::error::Error;
+use crate::mean::{to_tensor, to_values};
 use crate::sidecar::Sidecar;
 use crate::sink::TensorSink;
 use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
@@ -24,15 +25,15 @@ pub struct Nesterov {
 /// The momentum of all the model's tensors, as read from the last round and written for the next.
 pub(crate) struct Momenta<'a> {
     settings: &'a Nesterov,
-    pub files: Sidecar<'a>,
+    pub files: Sidecar,
 }
 
 impl<'a> Momenta<'a> {
     pub fn open(
         settings: &'a Nesterov,
-        model: &'a WeightsFile,
+        model: &WeightsFile,
         last: &Path,
-        next: &'a Path,
+        next: &Path,
     ) -> Result<Self, Error> {
         Ok(Self {
             settings,
@@ -61,33 +62,34 @@ pub(crate) struct Momentum<'a> {
 
 impl Momentum<'_> {
     /// Returns the chunk's new weights, and writes its new momentum.
-    pub fn step<A: Accumulator>(&mut self, chunk: Chunk, mean: Vec<A>) -> Result<Vec<A>, Error> {
-        let tensor = |values: Vec<A>| -> Tensor<1> {
-            Tensor::from_data(TensorData::new(values, [chunk.len]), (&Device::flex(), A::dtype()))
-        };
-        let values = |tensor: Tensor<1>| -> Vec<A> {
-            tensor.into_data().try_into_vec().expect("arithmetic keeps the dtype")
-        };
-        let base = tensor(A::read(self.base, chunk)?);
-        let gradient = base.clone() - tensor(mean.clone());
+    pub fn step<A: Accumulator>(
+        &self,
+        chunk: Chunk,
+        before: &[A],
+        mean: Vec<A>,
+    ) -> Result<Vec<A>, Error> {
+        let base = to_tensor(before.to_vec());
+        let gradient = base.clone() - to_tensor(mean.clone());
         let momentum = match self.last {
-            Some(last) => tensor(A::read(last, chunk)?) * self.settings.momentum + gradient.clone(),
+            Some(last) => {
+                to_tensor(A::read(last, chunk)?) * self.settings.momentum + gradient.clone()
+            }
             None => gradient.clone(),
         };
         let step = (gradient + momentum.clone() * self.settings.momentum) * self.settings.rate;
-        let mut weights = values(base - step);
-        let mut momentum = values(momentum);
+        let mut weights = to_values::<A>(base - step);
+        let mut momentum = to_values::<A>(momentum);
 
         // An infinity, as in a mask, has no gradient, and a step must not overflow into one. Such
         // elements get the plain mean.
-        let largest = A::from_elem(self.base.max_value());
+        let largest = A::from_elem(largest_finite(self.base.dtype));
         for ((weight, momentum), mean) in weights.iter_mut().zip(&mut momentum).zip(mean) {
             if !weight.is_finite() || weight.abs() > largest {
                 *weight = mean;
                 *momentum = A::zero();
             }
         }
-        self.next.write(&momentum)?;
+        self.next.write(chunk.first, &momentum)?;
         Ok(weights)
     }
 }

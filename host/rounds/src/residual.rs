@@ -4,7 +4,8 @@
 
 use std::path::Path;
 
-use crate::difference::Packer;
+use schedhost_codec::largest_finite;
+
 use crate::error::{Error, Problem};
 use crate::sidecar::Sidecar;
 use crate::sink::TensorSink;
@@ -12,18 +13,18 @@ use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
 use crate::weights_file::WeightsFile;
 
 /// The residuals of all lossy tensors, as read from the last round and written for the next.
-pub(crate) struct Residuals<'a> {
+pub(crate) struct Residuals {
     is_compressed: bool,
-    pub files: Sidecar<'a>,
+    pub files: Sidecar,
 }
 
-impl<'a> Residuals<'a> {
+impl Residuals {
     /// Opens the residual files. Returns `None` if no tensor of the model is lossy.
     pub fn open(
-        model: &'a WeightsFile,
+        model: &WeightsFile,
         is_compressed: bool,
         last: &Path,
-        next: &'a Path,
+        next: &Path,
     ) -> Result<Option<Self>, Error> {
         let wanted = |tensor: &StoredTensor| is_lossy(tensor, is_compressed);
         let is_needed = model.tensors.values().any(wanted);
@@ -52,38 +53,29 @@ pub(crate) struct Residual<'a> {
 }
 
 impl Residual<'_> {
-    /// Adds the last residual to `mean`, writes the rounded sum that the workers will get to
-    /// `weights`, and stores the rounding error as the next residual.
+    /// Adds the last residual to `mean`, and returns what the workers will get of that sum. `send`
+    /// gives the values that reach them, before the rounding to the tensor's type. What is lost in
+    /// both steps is stored as the next residual, times `carried_share`.
     pub fn carry<A: Accumulator>(
-        &mut self,
+        &self,
         chunk: Chunk,
-        mut mean: Vec<A>,
-        packer: Option<&mut Packer>,
-        weights: &mut TensorSink,
-    ) -> Result<(), Error> {
-        let largest = A::from_elem(self.tensor.max_value());
+        mean: Vec<A>,
+        carried_share: f32,
+        send: impl FnOnce(&[A]) -> Result<Vec<A>, Error>,
+    ) -> Result<Vec<A>, Error> {
+        let mut wanted = mean;
+        let largest = A::from_elem(largest_finite(self.tensor.dtype));
         let residuals = match self.last {
             Some(last) => A::read(last, chunk)?,
             None => vec![A::zero(); chunk.len],
         };
-        if let Some(last) = self.last.filter(|_| residuals.iter().any(|value| value.is_nan())) {
+        if let Some(last) = self.last.filter(|_| !A::are_finite(&residuals)) {
             return Err(last.error(Problem::NotANumber));
         }
-        for (value, residual) in
-            mean.iter_mut().zip(residuals).filter(|(value, _)| value.is_finite())
-        {
-            // Adding zero would lose the sign of -0.0.
-            let sum = if residual.is_zero() { *value } else { *value + residual };
-            *value = num_traits::clamp(sum, -largest, largest);
-        }
-        let sent = match packer {
-            Some(packer) => packer.write_difference(chunk, &mean)?,
-            None => mean.clone(),
-        };
-        let written = A::write(sent, self.tensor.dtype, weights)?;
-        for (value, written) in mean.iter_mut().zip(written) {
-            *value = if value.is_finite() { *value - written } else { A::zero() };
-        }
-        self.next.write(&mean)
+        A::add_residual(&mut wanted, &residuals, largest);
+        let sent = A::round_to(send(&wanted)?, self.tensor.dtype);
+        A::subtract_finite(&mut wanted, &sent, carried_share);
+        self.next.write(chunk.first, &wanted)?;
+        Ok(sent)
     }
 }

@@ -1,19 +1,22 @@
 //! Computes a job's next model from the workers' results of one round.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::codec::Codec;
+use schedhost_codec::Codec;
+
 use crate::contribution::Contribution;
 use crate::difference::Update;
 use crate::divergence::{DivergenceCheck, Effort, Growth};
 use crate::error::{Error, MergeError, Problem};
 use crate::frozen::FrozenTensors;
-use crate::merge::{SideOutputs, merge};
+use crate::growing::GrowingFile;
+use crate::merge::merge;
 use crate::outer::{Momenta, Nesterov};
-use crate::output::Output;
+use crate::output::{Output, put_in_place};
 use crate::residual::Residuals;
 use crate::tensor::MergeRule;
+use crate::tensor_merge::SideOutputs;
 use crate::weights_file::WeightsFile;
 
 /// The files of a job's model as of one round.
@@ -58,7 +61,21 @@ pub struct RoundOutcome {
     pub growth: Growth,
 }
 
-/// Averages one round's results into `next`, leaving out the bad ones. The caller need not check
+/// A round whose files are written and flushed, but do not have their names yet.
+#[must_use]
+pub struct PendingRound {
+    outcome: RoundOutcome,
+    files: Vec<Output>,
+}
+
+impl PendingRound {
+    pub fn commit(self) -> Result<RoundOutcome, Error> {
+        put_in_place(self.files)?;
+        Ok(self.outcome)
+    }
+}
+
+/// Averages one round's results for `next`, leaving out the bad ones. The caller need not check
 /// the results first.
 ///
 /// A result is left out if it does not match `base` or has no weight, if it holds NaN or an
@@ -66,25 +83,29 @@ pub struct RoundOutcome {
 /// tensor other than a counter. An error is never the fault of a result.
 ///
 /// The weights keep the metadata of `base`.
+///
+/// `on_start` is given the file that the workers need, which is the update or else the weights, as
+/// soon as that is begun. If a result is then left out, that file is abandoned for another.
 pub fn advance(
     base: &ModelFiles,
     results: &[Contribution],
     rules: &RoundOptions,
     next: &ModelFiles,
-) -> Result<RoundOutcome, Error> {
+    mut on_start: impl FnMut(GrowingFile),
+) -> Result<PendingRound, Error> {
     let model = WeightsFile::open(&base.weights)?;
-    let results = Vec::from_iter(results.iter().map(|Contribution { checkpoint, weight }| {
-        let applied = rules.codec.map(|codec| checkpoint.applied_to(&model, codec));
-        Contribution { checkpoint: applied.unwrap_or_else(|| checkpoint.clone()), weight: *weight }
-    }));
-    let initial = rules.frozen.open_if_needed(&model, &results)?;
+    let initial = rules.frozen.open_if_needed(results)?;
 
     let mut left_out = BTreeMap::new();
+    let mut accepted = Vec::new();
     // These are the layouts that a frozen tensor must have, as far as they are known.
     let mut known = initial.clone().unwrap_or_else(|| model.clone());
     for (index, result) in results.iter().enumerate() {
-        match check_weight_and_layout(result, &model, &known, &rules.frozen.names) {
-            Ok(()) => known.add_missing(&result.checkpoint, |_| true),
+        match check(result, &model, &known, rules) {
+            Ok(result) => {
+                known.add_missing(&result.checkpoint, |_| true);
+                accepted.push((index, result));
+            }
             Err(error) => {
                 left_out.insert(index, error.problem());
             }
@@ -93,36 +114,38 @@ pub fn advance(
 
     // Bad results are rare, so they get no pass of their own. The averaging pass finds them, and is
     // then repeated without them.
-    let (accepted, growth) = loop {
-        let (indices, accepted): (Vec<_>, Vec<_>) =
-            results.iter().enumerate().filter(|(index, _)| !left_out.contains_key(index)).unzip();
+    let (files, growth) = loop {
         if accepted.is_empty() {
-            break (accepted, Growth::default());
+            break Default::default();
         }
-        let pass = AveragingPass::new(&model, initial.as_ref(), &accepted, &indices);
-        match pass.run(base, rules, next) {
-            Ok(growth) => break (accepted, growth),
+        let pass = AveragingPass::new(&model, initial.as_ref(), &accepted);
+        match pass.run(base, rules, next, &mut on_start) {
+            Ok(written) => break written,
             Err(MergeError::Refused(refused)) => {
-                left_out.extend(
-                    refused.iter().map(|(position, error)| (indices[*position], error.problem())),
-                );
+                for (position, error) in refused {
+                    left_out.insert(accepted[position].0, error.problem());
+                }
+                accepted.retain(|(index, _)| !left_out.contains_key(index));
             }
             Err(MergeError::Failed(error)) => return Err(error),
         }
     };
-    Ok(RoundOutcome {
+    let outcome = RoundOutcome {
         left_out: left_out.into_iter().collect(),
         averaged: accepted.len(),
-        identical: all_identical(&accepted)?,
+        identical: all_identical(&Vec::from_iter(accepted.iter().map(|(_, result)| result)))?,
         growth,
-    })
+    };
+    Ok(PendingRound { outcome, files })
 }
 
 /// One attempt to average the results that have not been left out so far.
 struct AveragingPass<'a> {
     results: Vec<Contribution>,
     /// The index of each of `results` among all the round's results.
-    indices: &'a [usize],
+    indices: Vec<usize>,
+    /// The model that the workers hold.
+    model: &'a WeightsFile,
     /// The model before the round, with the initial values of frozen tensors that have changed.
     before: WeightsFile,
     /// The tensors of the model after the round.
@@ -131,13 +154,12 @@ struct AveragingPass<'a> {
 
 impl<'a> AveragingPass<'a> {
     fn new(
-        model: &WeightsFile,
+        model: &'a WeightsFile,
         initial: Option<&WeightsFile>,
-        results: &[&Contribution],
-        indices: &'a [usize],
+        results: &[(usize, Contribution)],
     ) -> Self {
         let mut layout = model.clone();
-        for result in results {
+        for (_, result) in results {
             layout.add_missing(&result.checkpoint, |_| true);
         }
         // A worker that has not changed a frozen tensor still holds its initial value.
@@ -148,20 +170,22 @@ impl<'a> AveragingPass<'a> {
             }
             completed
         };
-        let results = results.iter().map(|result| Contribution {
+        let indices = results.iter().map(|&(index, _)| index).collect();
+        let results = results.iter().map(|(_, result)| Contribution {
             checkpoint: completed(&result.checkpoint),
             weight: result.weight,
         });
-        Self { results: results.collect(), indices, before: completed(model), layout }
+        Self { results: results.collect(), indices, model, before: completed(model), layout }
     }
 
-    /// Writes `next`, unless a result is refused.
+    /// Writes and flushes the files for `next`, unless a result is refused.
     fn run(
         &self,
         base: &ModelFiles,
         rules: &RoundOptions,
         next: &ModelFiles,
-    ) -> Result<Growth, MergeError> {
+        on_start: impl FnOnce(GrowingFile),
+    ) -> Result<(Vec<Output>, Growth), MergeError> {
         let RoundOptions { outer, codec, divergence, .. } = rules;
         let before = &self.before;
         let results = Vec::from_iter(&self.results);
@@ -171,9 +195,12 @@ impl<'a> AveragingPass<'a> {
             momenta: (outer.as_ref())
                 .map(|rule| Momenta::open(rule, before, &base.momentum, &next.momentum))
                 .transpose()?,
-            update: (codec.map(|codec| Update::open(codec, &self.layout, &results, &next.update)))
-                .transpose()?,
+            update: (codec.map(|codec| {
+                Update::open(codec, self.model, &self.layout, &results, &next.update)
+            }))
+            .transpose()?,
         };
+        on_start(side_outputs.update.as_ref().map_or(&weights, |update| &update.file).follow()?);
         let measurements = merge(&results, &self.layout, Some(before), &weights, &side_outputs)?;
 
         let mut growth = Growth::default();
@@ -188,17 +215,13 @@ impl<'a> AveragingPass<'a> {
             growth = check.growth(&measurements);
         }
 
-        if let Some(residuals) = side_outputs.residuals {
-            residuals.files.commit()?;
-        }
-        if let Some(momenta) = side_outputs.momenta {
-            momenta.files.commit()?;
-        }
-        weights.commit()?;
-        if let Some(update) = side_outputs.update {
-            update.commit(&WeightsFile::open(&next.weights)?)?;
-        }
-        Ok(growth)
+        let SideOutputs { residuals, momenta, update } = side_outputs;
+        let mut files = vec![weights];
+        files.extend(residuals.map(|residuals| residuals.files.next));
+        files.extend(momenta.map(|momenta| momenta.files.next));
+        files.extend(update.map(|update| update.file));
+        files.iter().try_for_each(Output::flush)?;
+        Ok((files, growth))
     }
 
     fn efforts(&self, check: &DivergenceCheck) -> Vec<Effort> {
@@ -206,23 +229,25 @@ impl<'a> AveragingPass<'a> {
             steps: check.steps.get(index).copied().unwrap_or(0),
             samples: result.weight,
         };
-        self.results.iter().zip(self.indices).map(effort).collect()
+        self.results.iter().zip(&self.indices).map(effort).collect()
     }
 }
 
 /// Checks a result's weight in the average and its tensor layouts, without reading any values.
-fn check_weight_and_layout(
+/// Returns the result as a whole model.
+fn check(
     result: &Contribution,
     model: &WeightsFile,
     known: &WeightsFile,
-    frozen: &BTreeSet<String>,
-) -> Result<(), Error> {
+    rules: &RoundOptions,
+) -> Result<Contribution, Error> {
     result.check_weight()?;
     if result.weight == 0.0 {
         return Err(result.checkpoint.error(Problem::NoSamples));
     }
-    result.checkpoint.check_result(model, frozen)?;
-    result.checkpoint.check_common_tensors(known)
+    let checkpoint = result.checkpoint.as_result(model, rules.codec, &rules.frozen.names)?;
+    checkpoint.check_common_tensors(known)?;
+    Ok(Contribution { checkpoint, weight: result.weight })
 }
 
 /// Returns whether there are two or more results and their float tensors are all the same.

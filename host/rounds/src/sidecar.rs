@@ -10,17 +10,17 @@ use crate::tensor::StoredTensor;
 use crate::weights_file::WeightsFile;
 
 /// The last round's sidecar file, if there was one, and the file that this round writes.
-pub(crate) struct Sidecar<'a> {
+pub(crate) struct Sidecar {
     last: Option<WeightsFile>,
-    next: Output<'a>,
+    pub next: Output,
 }
 
-impl<'a> Sidecar<'a> {
+impl Sidecar {
     /// Opens the file `last` if it exists, and starts `next` for the `wanted` tensors of `model`.
     pub fn open(
-        model: &'a WeightsFile,
+        model: &WeightsFile,
         last: &Path,
-        next: &'a Path,
+        next: &Path,
         wanted: impl Fn(&StoredTensor) -> bool,
     ) -> Result<Self, Error> {
         let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
@@ -40,9 +40,5 @@ impl<'a> Sidecar<'a> {
             last.check_layout(tensor.accumulator_dtype(), &tensor.shape)?;
         }
         Ok((last, self.next.tensor(&tensor.name)))
-    }
-
-    pub fn commit(self) -> Result<(), Error> {
-        self.next.commit()
     }
 }

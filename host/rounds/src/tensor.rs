@@ -1,8 +1,6 @@
 //! Reads one tensor of a file, a chunk at a time.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use burn::tensor::Element;
@@ -10,23 +8,16 @@ use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
-use num_traits::Float;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
+use schedhost_codec::{Codec, Encoding, Real};
 
-use crate::codec::Codec;
 use crate::error::{Error, Problem};
 use crate::sink::TensorSink;
+use crate::source::SourceFile;
 
 /// A chunk is small enough for a sum and its operands to stay in the processor's cache.
-const CHUNK_ELEMENTS: u64 = 1 << 16;
-
-/// An open file, which stays readable when its path is replaced.
-#[derive(Debug)]
-pub(crate) struct SourceFile {
-    pub file: File,
-    pub path: PathBuf,
-}
+const CHUNK_ELEMENTS: u64 = 16 * Codec::CHUNK_ALIGNMENT as u64;
 
 /// How the inputs' copies of a tensor are merged into one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,22 +27,27 @@ pub(crate) enum MergeRule {
     Agreement,
 }
 
-/// How a worker sent a tensor.
+/// A difference that a worker sent for a tensor.
 #[derive(Debug, Clone)]
-pub(crate) enum Encoding {
-    /// The worker sent the tensor itself.
-    Whole,
-    /// The worker reported no change, so the stored tensor is that of the base model.
-    Unchanged,
-    /// The worker sent this packed difference. The stored tensor is that of the base model, and
-    /// [`Accumulator::read`] adds the difference to it.
-    Packed(Codec, Box<StoredTensor>),
+pub(crate) struct PackedDifference {
+    pub codec: Codec,
+    bytes: StoredTensor,
+}
+
+impl PackedDifference {
+    pub fn read(&self, chunk: Chunk) -> Result<Vec<f32>, Error> {
+        let first = self.codec.packed_bytes(chunk.first);
+        let len = self.codec.packed_bytes(chunk.len as u64) as usize;
+        let mut values = vec![0.0; chunk.len];
+        self.codec.unpack(&self.bytes.read(Chunk { first, len })?, &mut values);
+        Ok(values)
+    }
 }
 
 /// A contiguous range of a tensor's elements.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Chunk {
-    first: u64,
+    pub first: u64,
     pub len: usize,
 }
 
@@ -65,7 +61,10 @@ pub(crate) struct StoredTensor {
     pub shape: Vec<usize>,
     pub elements: u64,
     pub rule: MergeRule,
+    /// How a worker sent the tensor. Unless it was sent whole, the stored bytes are the base model's.
     pub encoding: Encoding,
+    /// [`Accumulator::read`] adds this to the stored values.
+    pub difference: Option<Box<PackedDifference>>,
 }
 
 impl StoredTensor {
@@ -87,11 +86,33 @@ impl StoredTensor {
         };
         let source = Arc::clone(source);
         let start = data_start + offset as u64;
-        Ok(Self { source, start, name, dtype, shape, elements, rule, encoding: Encoding::Whole })
+        let encoding = Encoding::Whole;
+        Ok(Self { source, start, name, dtype, shape, elements, rule, encoding, difference: None })
     }
 
-    pub fn with_encoding(&self, encoding: Encoding) -> Self {
-        Self { encoding, ..self.clone() }
+    /// Returns this tensor as a worker sent it, in the bytes of `entry` from `offset` on.
+    pub fn as_sent(&self, encoding: Encoding, codec: Codec, entry: &Self, offset: u64) -> Self {
+        let source = Arc::clone(&entry.source);
+        let start = entry.start + offset;
+        match encoding {
+            Encoding::Unchanged => Self { encoding, ..self.clone() },
+            Encoding::Whole => Self { source, start, ..self.clone() },
+            Encoding::Packed => {
+                let elements = codec.packed_bytes(self.elements);
+                let bytes = Self { start, elements, ..entry.clone() };
+                let difference = Some(Box::new(PackedDifference { codec, bytes }));
+                Self { encoding, difference, ..self.clone() }
+            }
+        }
+    }
+
+    pub fn element_bytes(&self) -> u64 {
+        self.dtype.bitsize() as u64 / 8
+    }
+
+    /// Returns the bytes that the tensor takes in a difference file.
+    pub fn bytes_as(&self, encoding: Encoding, codec: Codec) -> u64 {
+        encoding.bytes(codec, self.elements, self.elements * self.element_bytes())
     }
 
     /// Returns the dtype in which a float tensor's sums are computed.
@@ -101,16 +122,6 @@ impl StoredTensor {
 
     pub fn is_half(&self) -> bool {
         matches!(self.dtype, Dtype::F16 | Dtype::BF16)
-    }
-
-    /// Returns the largest finite value of a float tensor's dtype.
-    pub fn max_value(&self) -> f64 {
-        match self.dtype {
-            Dtype::F16 => f16::MAX.to_f64(),
-            Dtype::BF16 => bf16::MAX.to_f64(),
-            Dtype::F32 => f32::MAX.into(),
-            _ => f64::MAX,
-        }
     }
 
     /// Builds an error that names this tensor and its file.
@@ -131,10 +142,11 @@ impl StoredTensor {
         Err(problem.at(&self.source.path))
     }
 
-    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        (0..self.elements)
+    pub fn chunks(&self) -> impl Iterator<Item = Chunk> + use<> {
+        let elements = self.elements;
+        (0..elements)
             .step_by(CHUNK_ELEMENTS as usize)
-            .map(|first| Chunk { first, len: (self.elements - first).min(CHUNK_ELEMENTS) as usize })
+            .map(move |first| Chunk { first, len: (elements - first).min(CHUNK_ELEMENTS) as usize })
     }
 
     /// Reads the chunk as it is stored. `T` is the tensor's own type, or `u8` for its bytes.
@@ -142,15 +154,16 @@ impl StoredTensor {
         let width = self.dtype.bitsize() / 8;
         let mut values = vec![T::zeroed(); chunk.len * width / size_of::<T>()];
         let offset = self.start + chunk.first * width as u64;
-        let SourceFile { file, path } = &*self.source;
-        file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset)
-            .map_err(|error| Problem::Read(error).at(path))?;
+        let read = self.source.read(bytemuck::cast_slice_mut(&mut values), offset);
+        read.map_err(|problem| problem.at(&self.source.path))?;
         Ok(values)
     }
 
     /// Writes the tensor's stored bytes to `sink`.
-    pub fn copy_to(&self, mut sink: TensorSink) -> Result<(), Error> {
-        self.chunks().try_for_each(|chunk| sink.write(&self.read::<u8>(chunk)?))
+    pub fn copy_to(&self, sink: TensorSink) -> Result<(), Error> {
+        let copy =
+            |chunk: Chunk| sink.write(chunk.first * self.element_bytes(), &self.read::<u8>(chunk)?);
+        self.chunks().try_for_each(copy)
     }
 
     /// Reads the value of an integer tensor with one element.
@@ -174,10 +187,10 @@ impl StoredTensor {
 
     /// Returns whether this tensor has the same bytes as `other`, which must have the same layout.
     pub fn same_as(&self, other: &Self) -> Result<bool, Error> {
-        match (&self.encoding, &other.encoding) {
-            (Encoding::Packed(_, own), Encoding::Packed(_, other)) => return own.same_as(other),
-            (Encoding::Packed(..), _) | (_, Encoding::Packed(..)) => return Ok(false),
-            _ => {}
+        match (&self.difference, &other.difference) {
+            (Some(own), Some(other)) => return own.bytes.same_as(&other.bytes),
+            (None, None) => {}
+            _ => return Ok(false),
         }
         for chunk in self.chunks() {
             if self.read::<u8>(chunk)? != other.read::<u8>(chunk)? {
@@ -189,51 +202,25 @@ impl StoredTensor {
 }
 
 /// A type in which sums are computed: `f64` for F64 tensors, and `f32` for the other floats.
-pub(crate) trait Accumulator: Element + Float + Pod + From<f32> {
+pub(crate) trait Accumulator: Element + Real {
     fn read_stored(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error>;
 
-    /// Writes `values` as `dtype`, and returns them after the rounding to that type.
-    fn write(values: Vec<Self>, dtype: Dtype, sink: &mut TensorSink) -> Result<Vec<Self>, Error>;
+    /// Rounds values to those that `dtype` can hold.
+    fn round_to(values: Vec<Self>, dtype: Dtype) -> Vec<Self>;
 
-    fn into_f32(self) -> f32;
-
-    /// Returns the largest finite difference between corresponding elements. A difference that
-    /// overflows, or that comes from an infinity or NaN, is ignored.
-    fn largest_difference(left: &[Self], right: &[Self]) -> f64;
+    /// Returns the bytes of the values as `dtype`.
+    fn encode(values: &[Self], dtype: Dtype) -> Cow<'_, [u8]>;
 
     /// Reads a chunk, and adds the packed difference if the tensor has one.
     fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
         let mut values = Self::read_stored(tensor, chunk)?;
-        if let Encoding::Packed(codec, bytes) = &tensor.encoding {
-            let len = codec.packed_bytes(chunk.len as u64) as usize;
-            let packed = bytes.read(Chunk { first: codec.packed_bytes(chunk.first), len })?;
-            for (value, difference) in values.iter_mut().zip(codec.unpack(&packed)) {
+        if let Some(difference) = &tensor.difference {
+            for (value, difference) in values.iter_mut().zip(difference.read(chunk)?) {
                 *value = *value + difference.into();
             }
         }
         Ok(values)
     }
-}
-
-/// Implements [`Accumulator::largest_difference`] on the floats' bits. Magnitudes sort in the same
-/// order as their bits, and the compiler vectorises a maximum of integers. The loop avoids
-/// iterators and helper functions, so that it is fast in an unoptimised build too.
-macro_rules! largest_difference {
-    ($float:ty, $bits:ty) => {
-        fn largest_difference(left: &[Self], right: &[Self]) -> f64 {
-            const INFINITY: $bits = <$float>::INFINITY.to_bits() as $bits;
-            let right = &right[..left.len()];
-            let mut largest: $bits = 0;
-            let mut index = 0;
-            while index < left.len() {
-                let bits = (left[index] - right[index]).to_bits() as $bits & <$bits>::MAX;
-                let finite = if bits < INFINITY { bits } else { 0 };
-                largest = if finite > largest { finite } else { largest };
-                index += 1;
-            }
-            <$float>::from_bits(largest.cast_unsigned()).into()
-        }
-    };
 }
 
 impl Accumulator for f32 {
@@ -245,25 +232,23 @@ impl Accumulator for f32 {
         }
     }
 
-    fn write(values: Vec<Self>, dtype: Dtype, sink: &mut TensorSink) -> Result<Vec<Self>, Error> {
+    fn round_to(values: Vec<Self>, dtype: Dtype) -> Vec<Self> {
         match dtype {
-            Dtype::F16 => {
-                let rounded = Vec::<f16>::from_f32_slice(&values);
-                sink.write(&rounded).map(|()| rounded.to_f32_vec())
-            }
-            Dtype::BF16 => {
-                let rounded = Vec::<bf16>::from_f32_slice(&values);
-                sink.write(&rounded).map(|()| rounded.to_f32_vec())
-            }
-            _ => sink.write(&values).map(|()| values),
+            Dtype::F16 => Vec::<f16>::from_f32_slice(&values).to_f32_vec(),
+            Dtype::BF16 => Vec::<bf16>::from_f32_slice(&values).to_f32_vec(),
+            _ => values,
         }
     }
 
-    fn into_f32(self) -> f32 {
-        self
+    fn encode(values: &[Self], dtype: Dtype) -> Cow<'_, [u8]> {
+        match dtype {
+            Dtype::F16 => bytemuck::cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec().into(),
+            Dtype::BF16 => {
+                bytemuck::cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec().into()
+            }
+            _ => bytemuck::cast_slice(values).into(),
+        }
     }
-
-    largest_difference!(f32, i32);
 }
 
 impl Accumulator for f64 {
@@ -271,13 +256,11 @@ impl Accumulator for f64 {
         tensor.read(chunk)
     }
 
-    fn write(values: Vec<Self>, _: Dtype, sink: &mut TensorSink) -> Result<Vec<Self>, Error> {
-        sink.write(&values).map(|()| values)
+    fn round_to(values: Vec<Self>, _: Dtype) -> Vec<Self> {
+        values
     }
 
-    fn into_f32(self) -> f32 {
-        self as f32
+    fn encode(values: &[Self], _: Dtype) -> Cow<'_, [u8]> {
+        bytemuck::cast_slice(values).into()
     }
-
-    largest_difference!(f64, i64);
 }

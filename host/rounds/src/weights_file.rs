@@ -1,16 +1,18 @@
 //! Opens and validates a safetensors file of weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
+use ring::digest;
 use safetensors::Dtype;
+use schedhost_codec::{Codec, DIFFERENCES_ENTRY, ENCODINGS_KEY, Encoding, storage_order};
 
-use crate::codec::Codec;
 use crate::error::{Error, Problem};
+use crate::growing::Progress;
 use crate::header;
-use crate::tensor::{Encoding, MergeRule, SourceFile, StoredTensor};
+use crate::source::SourceFile;
+use crate::tensor::{MergeRule, StoredTensor};
 
 /// The metadata entry by which the `average` command recognises its own earlier output.
 const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average");
@@ -19,7 +21,6 @@ const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average")
 #[derive(Debug, Clone)]
 pub struct WeightsFile {
     source: Arc<SourceFile>,
-    bytes: u64,
     has_average_mark: bool,
     pub(crate) tensors: BTreeMap<String, StoredTensor>,
     pub(crate) metadata: BTreeMap<String, String>,
@@ -30,17 +31,18 @@ impl WeightsFile {
     ///
     /// Tensors may be of any type whose elements are whole bytes.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let read_error = |error| Problem::Read(error).at(path);
-        // The file type is checked before opening, because opening a FIFO would block.
-        if !fs::metadata(path).map_err(read_error)?.is_file() {
-            return Err(Problem::NotAFile.at(path));
-        }
-        let file = File::open(path).map_err(read_error)?;
-        let bytes = file.metadata().map_err(read_error)?.len();
-        let (header, data_start) =
-            header::read(&file, bytes).map_err(|problem| problem.at(path))?;
+        Self::read(SourceFile::open(path, None)?)
+    }
 
-        let source = Arc::new(SourceFile { file, path: path.to_owned() });
+    /// Opens a file that is still being written. Each read waits for its bytes, and the file's size
+    /// is not checked.
+    pub fn open_growing(path: &Path, progress: Progress) -> Result<Self, Error> {
+        Self::read(SourceFile::open(path, Some(progress))?)
+    }
+
+    fn read(source: SourceFile) -> Result<Self, Error> {
+        let (header, data_start) = header::read(&source).map_err(|it| it.at(&source.path))?;
+        let source = Arc::new(source);
         let tensors = BTreeMap::from_iter(header.tensors())
             .into_iter()
             .map(|(name, info)| {
@@ -50,7 +52,7 @@ impl WeightsFile {
         let mut metadata = BTreeMap::from_iter(header.metadata().clone().into_iter().flatten());
         // The mark is taken out, so that a model that is trained from an average does not have it.
         let has_average_mark = metadata.remove(AVERAGE_MARK.0).is_some();
-        Ok(Self { source, bytes, has_average_mark, tensors, metadata })
+        Ok(Self { source, has_average_mark, tensors, metadata })
     }
 
     pub fn has_average_mark(&self) -> bool {
@@ -66,7 +68,7 @@ impl WeightsFile {
 
     /// Returns the size of the file.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.source.size
     }
 
     /// Checks that no tensor contains NaN. Infinities are allowed, since masks and quantization
@@ -86,11 +88,26 @@ impl WeightsFile {
 
     /// Checks that this file has exactly the tensors of `base`, by name, shape and dtype.
     pub fn check_matches(&self, base: &WeightsFile) -> Result<(), Error> {
-        self.check_result(base, &BTreeSet::new())
+        self.check_tensors(base, &BTreeSet::new())
     }
 
-    /// Checks that a worker's result has the tensors of `base`, and otherwise only `frozen` ones.
-    pub fn check_result(&self, base: &WeightsFile, frozen: &BTreeSet<String>) -> Result<(), Error> {
+    /// Returns a worker's result as a whole model. With a codec, this file has the differences from
+    /// `base`. It must have the tensors of `base`, and otherwise only `frozen` ones.
+    pub fn as_result(
+        &self,
+        base: &WeightsFile,
+        codec: Option<Codec>,
+        frozen: &BTreeSet<String>,
+    ) -> Result<Self, Error> {
+        let model = match codec {
+            Some(codec) => self.applied_to(base, codec)?,
+            None => self.clone(),
+        };
+        model.check_tensors(base, frozen)?;
+        Ok(model)
+    }
+
+    fn check_tensors(&self, base: &WeightsFile, frozen: &BTreeSet<String>) -> Result<(), Error> {
         for (name, expected) in &base.tensors {
             self.tensor(name)?.check_layout(expected.dtype, &expected.shape)?;
         }
@@ -127,24 +144,45 @@ impl WeightsFile {
 
     /// Returns the model that results from applying this difference file to `base`. The values are
     /// computed when they are read.
-    ///
-    /// An entry that is not a difference of the right length is left as it is, for
-    /// [`check_matches`](Self::check_matches) to accept or refuse.
-    pub fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Self {
+    fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Result<Self, Error> {
+        let mismatch = || self.error(Problem::Differences);
         let mut model = self.clone();
-        for (name, entry) in model.tensors.iter_mut().filter(|(_, entry)| entry.dtype == Dtype::U8)
-        {
-            let Some(base_tensor) = base.tensors.get(name) else { continue };
-            if entry.elements == 0 {
-                *entry = base_tensor.with_encoding(Encoding::Unchanged);
-            } else if base_tensor.rule == MergeRule::Mean
-                && entry.elements == codec.packed_bytes(base_tensor.elements)
-            {
-                *entry =
-                    base_tensor.with_encoding(Encoding::Packed(codec, Box::new(entry.clone())));
-            }
+        let entry = model.tensors.remove(DIFFERENCES_ENTRY);
+        let entry = entry.filter(|entry| entry.dtype == Dtype::U8).ok_or_else(mismatch)?;
+        let letters = model.metadata.remove(ENCODINGS_KEY).unwrap_or_default();
+        let mut encodings = letters.chars().map(Encoding::from_letter);
+
+        let mut offset = 0;
+        for (name, tensor) in base.in_storage_order() {
+            let fits = |&it: &Encoding| it != Encoding::Packed || tensor.rule == MergeRule::Mean;
+            let encoding = encodings.next().flatten().filter(fits).ok_or_else(mismatch)?;
+            model.tensors.insert(name.clone(), tensor.as_sent(encoding, codec, &entry, offset));
+            offset += tensor.bytes_as(encoding, codec);
         }
-        model
+        if encodings.next().is_none() && offset == entry.elements {
+            Ok(model)
+        } else {
+            Err(mismatch())
+        }
+    }
+
+    /// Returns each tensor's SHA-256 hash, as the Python module's `Tensor.digest` computes it.
+    pub fn digests(&self) -> Result<BTreeMap<String, String>, Error> {
+        let digest = |tensor: &StoredTensor| {
+            let mut context = digest::Context::new(&digest::SHA256);
+            context.update(format!("{} {:?}", tensor.dtype, tensor.shape).as_bytes());
+            for chunk in tensor.chunks() {
+                context.update(&tensor.read::<u8>(chunk)?);
+            }
+            Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+        };
+        self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), digest(tensor)?))).collect()
+    }
+
+    pub(crate) fn in_storage_order(&self) -> Vec<(&String, &StoredTensor)> {
+        let mut tensors = Vec::from_iter(&self.tensors);
+        tensors.sort_by_key(|&(name, tensor)| storage_order(name, tensor.dtype));
+        tensors
     }
 
     /// Returns the CRC-32 of all the tensors' bytes, in the order of their names.

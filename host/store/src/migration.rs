@@ -3,6 +3,7 @@
 //! Format 1 has all of a job in one record, and no indexes. Its other rows have the same keys and
 //! the same JSON as today's.
 
+use schedhost_core::Job;
 use serde::Deserialize;
 
 use crate::{
@@ -26,7 +27,11 @@ pub(crate) fn migrate(old: Database) -> Result<(), Error> {
 
 fn convert_row(old: &Database, (key, value): Row, batch: &mut Batch) -> Result<(), Error> {
     if key.is_in(Table::Summaries) {
-        tables::write_job(batch, &split_job(old, &value)?.into_value())?;
+        let mut job: Job = split_job(old, &value)?.into_value();
+        // Format 1 did not count steps, so each round is taken to have had all of its own.
+        let local_steps = job.spec.local_sgd.and_then(|sgd| sgd.local_steps).unwrap_or(0);
+        job.training.steps = local_steps.saturating_mul(job.training.committed.into());
+        tables::write_job(batch, &job)?;
     } else if key.is_in(Table::Rentals) {
         tables::write_rental(batch, &old.decode::<records::Rental>(&value)?.into_value())?;
     } else if !key.is_in(Table::Unfinalized) {

@@ -14,6 +14,16 @@ from ._error import Error
 from ._progress import progress
 from ._round import Round
 from ._stepper import Stepper
-from ._worker import is_leader, report, rounds
+from ._worker import is_leader, report, rounds, total_steps
 
-__all__ = ["Error", "Round", "Stepper", "device", "is_leader", "progress", "report", "rounds"]
+__all__ = [
+    "Error",
+    "Round",
+    "Stepper",
+    "device",
+    "is_leader",
+    "progress",
+    "report",
+    "rounds",
+    "total_steps",
+]

@@ -24,7 +24,9 @@ class _LoadFields(TypedDict):
     compress: str | None
     """The codec's name, if results and updates are compressed differences."""
     update: int | None
-    """The round whose update leads to this model, or None if the whole weights were sent."""
+    """The round whose update leads to this model, if an update was sent."""
+    differing: int | None
+    """The round of this model, if only the tensors that differ from the worker's were sent."""
 
 
 class RoundSettings(TypedDict):
@@ -41,6 +43,10 @@ class TrainCommand(_LoadFields, RoundSettings):
     type: Literal["train"]
     round: int
     rounds: int
+    step: int
+    """The global step at which the round begins."""
+    schedule: str | None
+    """The position of the learning-rate schedule, as some worker last described it."""
     ahead: RoundSettings | None
     """The next round's settings, if the worker is to begin it without waiting for a command."""
 

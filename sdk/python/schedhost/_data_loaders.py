@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from ._error import warn
+from ._group import Group
 
 
 def instances_of(objects: list[Any], kinds: type | tuple[type, ...]) -> list[Any]:
@@ -24,14 +25,21 @@ def sampler_generators(torch: Any, objects: list[Any]) -> list[Any]:
     )
 
 
+def group_samplers(torch: Any, objects: list[Any], group: Group) -> list[Any]:
+    """Returns the samplers that split the data among this worker's processes, and no further."""
+    samplers = instances_of(objects, torch.utils.data.DistributedSampler)
+    return [it for it in samplers if (it.rank, it.num_replicas) == group]
+
+
 def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
     """Reshuffles the iterators that chose their order before the generators were reseeded."""
+    kinds = (*_random_samplers(torch), torch.utils.data.DistributedSampler)
     # PyTorch has no public way to do this, so another version may lack these names.
     try:
         for iterator in instances_of(objects, torch.utils.data.dataloader._BaseDataLoaderIter):
             sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
             has_ended = getattr(iterator, "_shutdown", False)
-            if isinstance(sampler, _random_samplers(torch)) and not has_ended:
+            if isinstance(sampler, kinds) and getattr(sampler, "shuffle", True) and not has_ended:
                 _reshuffle(iterator)
     except (AttributeError, StopIteration):
         warn(

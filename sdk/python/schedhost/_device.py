@@ -25,6 +25,9 @@ def device() -> torch.device:
     import torch
 
     if torch.cuda.is_available():
+        # Under torchrun, each process takes a GPU of its own, unless the script has chosen one.
+        if "LOCAL_RANK" in os.environ and torch.cuda.current_device() == 0:
+            torch.cuda.set_device(max(int(os.environ["LOCAL_RANK"]), 0) % torch.cuda.device_count())
         try:
             # CUDA counts as available even on a card that this PyTorch has no kernels for.
             torch.ones(1, device="cuda").add(1).item()

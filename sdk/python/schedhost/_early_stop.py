@@ -6,8 +6,11 @@ import dis
 import inspect
 import os
 import signal
+import sys
 from contextlib import suppress
 from types import FrameType
+
+from ._error import Error
 
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 
@@ -28,6 +31,19 @@ def is_break(frame: FrameType | None) -> bool:
             return False
         frame = frame.f_back
     return False
+
+
+def has_crashed() -> bool:
+    """Returns whether the process is exiting because of an uncaught exception."""
+    # Python sets this attribute when it prints the exception.
+    return hasattr(sys, "last_value")
+
+
+def loop_has_ended() -> Error:
+    return Error(
+        "the loop over rounds() cannot go on after a `break`, which ends this worker's "
+        "training; do all the training in one loop"
+    )
 
 
 class StopSignals:

@@ -99,30 +99,25 @@ class Exchange:
         self._next_poll = 0.0
         return True
 
+    def path(self, name: str) -> Path:
+        return self._folder / name
+
     @contextmanager
     def reading(self, name: str) -> Iterator[Reader]:
-        with (
-            self._exit_if_gone(),
-            BufferedReader(FileIO(self._folder / name), _BUFFER_BYTES) as file,
-        ):
+        with self._exit_if_gone(), BufferedReader(FileIO(self.path(name)), _BUFFER_BYTES) as file:
             yield Reader(file, name)
 
     @contextmanager
-    def writing(self, name: str, *, reuse: bool = False) -> Iterator[BufferedIOBase]:
-        """Opens a temporary file, and renames it to `name` once it is complete.
+    def writing(self, name: str) -> Iterator[BufferedIOBase]:
+        """Opens a file that nobody reads until this worker says that it is complete.
 
-        With `reuse`, the previous file is overwritten, which is quicker than allocating new blocks.
+        The previous file is written over, which is quicker than allocating new blocks.
         """
-        partial = self._folder / f"{name}.partial"
         with self._exit_if_gone():
-            if reuse:
-                with suppress(FileNotFoundError):
-                    os.rename(self._folder / name, partial)
-            untruncated = FileIO(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "w")
+            untruncated = FileIO(os.open(self.path(name), os.O_WRONLY | os.O_CREAT, 0o666), "w")
             with BufferedWriter(untruncated, _BUFFER_BYTES) as file:
                 yield file
                 file.truncate()
-            partial.replace(self._folder / name)
 
     def sleep_until_notified(self, seconds: float = _MAX_WAIT_SECONDS) -> None:
         """Sleeps for `seconds`, or until the host announces a new command."""

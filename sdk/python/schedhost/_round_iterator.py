@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from ._early_stop import is_break
+from ._follower import Follower
 from ._round import Round
 from ._session import Session
 
@@ -16,7 +17,7 @@ from ._session import Session
 class RoundIterator(Iterator[Round]):
     """Yields a session's rounds, and finishes the session when a `for` loop is left early."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session | Follower) -> None:
         self._session = session
 
     def __next__(self) -> Round:

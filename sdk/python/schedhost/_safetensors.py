@@ -7,8 +7,6 @@ bytes with no gaps. The header gives each tensor's dtype, shape and offsets into
 from __future__ import annotations
 
 import json
-import os
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import lru_cache
 from io import BufferedIOBase
@@ -18,6 +16,8 @@ from ._tensor import Tensor, TensorSpec
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000
+_COPY_BYTES = 1 << 20
 
 
 def write_safetensors(
@@ -48,60 +48,58 @@ def _encode_header(
 
 
 @lru_cache(maxsize=1)
-def _parse_header(text: bytes) -> tuple[dict[str, str], dict[str, TensorSpec], dict[str, range]]:
-    """Returns the metadata, each tensor's dtype and shape, and its byte range in the file."""
+def _parse_header(text: bytes) -> tuple[dict[str, TensorSpec], dict[str, int]]:
+    """Returns each tensor's dtype and shape, and its size, in the order of the tensors' bytes."""
     entries = json.loads(text)
-    data_start = _LENGTH_BYTES + len(text)
-    metadata = dict(entries.pop(METADATA, {}))
+    entries.pop(METADATA, None)
     specs = {}
-    spans = {}
-    for key, entry in entries.items():
+    sizes = {}
+    position = 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         start, end = entry["data_offsets"]
+        if start != position:
+            raise ValueError("the tensors are not contiguous")
+        position = end
         specs[key] = TensorSpec(entry["dtype"], tuple(entry["shape"]))
-        spans[key] = range(data_start + start, data_start + end)
-    return metadata, specs, spans
+        sizes[key] = end - start
+    return specs, sizes
 
 
-class TensorSource(ABC):
-    """A source of tensors to load a model from. `specs` has their dtypes and shapes."""
-
-    name: str
-    specs: dict[str, TensorSpec]
-
-    @abstractmethod
-    def load(self, key: str, tensor: Tensor) -> None:
-        """Overwrites `tensor`, which has the spec of `key`."""
-
-
-class Reader(TensorSource):
-    """An open safetensors file."""
+class Reader:
+    """Reads a file or a stream from start to end. `specs` lists the tensors in that order."""
 
     def __init__(self, file: BufferedIOBase, name: str) -> None:
         self.name = name
         self._file = file
-
-        size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        data_start = _LENGTH_BYTES + length
-        if data_start > size:
+        self._header = file.read(min(length, _MAX_HEADER_BYTES))
+        if not length or len(self._header) < length:
             raise self._damaged("its header is cut short")
         try:
-            self.metadata, self.specs, self._spans = _parse_header(file.read(length))
+            self.specs, self._sizes = _parse_header(self._header)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self._damaged("its header is malformed") from None
-        for key, span in self._spans.items():
-            if span.start < data_start or span.stop > size:
-                raise self._damaged(f"tensor {key!r} is cut short")
 
     def load(self, key: str, tensor: Tensor) -> None:
-        span = self._spans[key]
+        """Overwrites `tensor` with the next tensor, which is `key`."""
 
         def fill(buffer: memoryview) -> None:
-            self._file.seek(span.start)
-            if len(span) != tensor.size or self._file.readinto(buffer) != tensor.size:
+            if self._sizes[key] != tensor.size:
                 raise self._damaged(f"tensor {key!r} has the wrong length")
+            if self._file.readinto(buffer) != tensor.size:
+                raise self._damaged(f"tensor {key!r} is cut short")
 
         tensor.write(fill)
+
+    def copy_to(self, file: BufferedIOBase) -> None:
+        """Copies the header and all the tensors, of which none may have been loaded."""
+        file.write(len(self._header).to_bytes(_LENGTH_BYTES, "little") + self._header)
+        remaining = sum(self._sizes.values())
+        while remaining:
+            copied = file.write(self._file.read(min(remaining, _COPY_BYTES)))
+            if not copied:
+                raise self._damaged("it is cut short")
+            remaining -= copied
 
     def _damaged(self, how: str) -> Error:
         return Error(f"{self.name} is damaged: {how}; check the machine's disk and run again")

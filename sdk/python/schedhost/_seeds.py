@@ -8,7 +8,8 @@ import re
 import sys
 from typing import Any
 
-from ._data_loaders import instances_of, reshuffle_iterators, sampler_generators
+from ._data_loaders import group_samplers, instances_of, reshuffle_iterators, sampler_generators
+from ._group import Group
 from ._mersenne_twister import WORDS, state_words, was_seeded
 
 _SEED_LIMIT = 2**31
@@ -31,10 +32,10 @@ class Seeds:
         self._numpy = sys.modules.get("numpy")
         self._torch = sys.modules.get("torch")
         if given is not None:
-            self._from_script = _mix("script", given)
-            self._from_random = _mix("random", given)
-            self._from_numpy = _mix("numpy", given)
-            self._from_torch = _mix("torch", given)
+            self.from_script = mix("script", given)
+            self._from_random = mix("random", given)
+            self._from_numpy = mix("numpy", given)
+            self._from_torch = mix("torch", given)
             self._for_samplers = self._from_torch
             return
         self._for_samplers = 0
@@ -45,17 +46,18 @@ class Seeds:
             self._from_torch = _peek_torch(self._torch, self._torch.default_generator)
         # A generator that nobody seeded differs on every run, so it must not affect `rnd.seed`.
         seeds = self._global_seeds() + self._script_generator_seeds() or _whole_number_arguments()
-        self._from_script = _mix(*seeds) if seeds else 0
+        self.from_script = mix(*seeds) if seeds else 0
 
     def for_round(self, host_seed: int) -> int:
         """Returns `rnd.seed`, from the host's seed for this slot and round."""
-        return (self._from_script + host_seed) % _SEED_LIMIT
+        return (self.from_script + host_seed) % _SEED_LIMIT
 
-    def reseed(self, host_seed: int) -> None:
-        """Gives the global generators, and those of random samplers, this worker's own streams.
+    def reseed(self, worker_seed: int, group: Group) -> None:
+        """Gives the global generators, and those of random samplers, this process's own streams.
 
         Other generators are left alone, since workers may share one on purpose, to split the data.
         """
+        host_seed = process_seed(worker_seed, group)
         random.seed((self._from_random + host_seed) % _SEED_LIMIT)
         if self._numpy:
             self._numpy.random.seed((self._from_numpy + host_seed) % _SEED_LIMIT)
@@ -65,6 +67,9 @@ class Seeds:
             for generator in sampler_generators(self._torch, objects):
                 sampler_seed = _peek_torch(self._torch, generator) + self._for_samplers
                 generator.manual_seed((sampler_seed + host_seed) % _SEED_LIMIT)
+            # The processes of a worker split one order among them, so they need the same seed.
+            for sampler in group_samplers(self._torch, objects, group):
+                sampler.seed = (sampler.seed + worker_seed) % _SEED_LIMIT
             reshuffle_iterators(self._torch, objects)
 
     def _global_seeds(self) -> list[int]:
@@ -97,7 +102,12 @@ class Seeds:
         return sorted(seeds)
 
 
-def _mix(*parts: object) -> int:
+def process_seed(worker_seed: int, group: Group) -> int:
+    """Returns the host's seed for a worker, made different for each of its processes."""
+    return mix(worker_seed, group.rank) if group.rank else worker_seed
+
+
+def mix(*parts: object) -> int:
     return random.Random(repr(parts)).randrange(_SEED_LIMIT)
 
 
@@ -164,9 +174,9 @@ def _numpy_generator_seeds(numpy: Any, objects: list[Any]) -> list[int]:
         sequence = generator._seed_seq
         if sequence is None and isinstance(generator, numpy.random.MT19937):
             # `RandomState(seed)` keeps only its state.
-            seeds.append(_mix(generator.state["state"]["key"].tolist()))
+            seeds.append(mix(generator.state["state"]["key"].tolist()))
         elif isinstance(sequence, numpy.random.SeedSequence):
             entropy = numpy.ravel(sequence.entropy).tolist()
             if all(int(part) < _LARGEST_CHOSEN_NUMPY_SEED for part in entropy):
-                seeds.append(_mix(entropy, sequence.spawn_key))
+                seeds.append(mix(entropy, sequence.spawn_key))
     return seeds

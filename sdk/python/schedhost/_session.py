@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from ._commands import Command, FinishCommand, TrainCommand, round_of
-from ._early_stop import StopSignals
+from ._early_stop import StopSignals, has_crashed, loop_has_ended
 from ._error import Error, warn
 from ._exchange import Exchange
+from ._group import Channel
 from ._overlap import OverlappedRound
+from ._processes import Processes
 from ._provenance import MetricProvenance
 from ._round import Round, RoundSummary
-from ._seeds import Seeds
+from ._round_starter import RoundStarter
 from ._transfer import WeightTransfer
 from ._weights import Weights
 
 _PROTOCOL_VERSION = 1
+_DIFFERENCES_VERSION = 2
 
 
 class Session:
-    """The state of this process as a worker, from its first round to its exit."""
+    """The state of a worker's main process, from its first round to its exit."""
 
-    def __init__(self, exchange: Exchange, weights: Weights, seed: int | None) -> None:
+    def __init__(
+        self, exchange: Exchange, weights: Weights, starter: RoundStarter, channels: list[Channel]
+    ) -> None:
         self.is_leader: bool | None = None
         """Whether the host chose this worker as leader, or None until the job is finished."""
         self.is_abandoned = False
@@ -33,12 +37,11 @@ class Session:
 
         self._exchange = exchange
         self._weights = weights
-        self._transfer = WeightTransfer(exchange, weights)
+        self._starter = starter
+        self._processes = Processes(exchange, weights, channels)
+        self._transfer = WeightTransfer(exchange, weights, self._processes)
         self._stop_signals = StopSignals()
         self._pid = os.getpid()
-        self._world_size = int(os.environ["SCHEDHOST_WORLD_SIZE"])
-        self._given_seed = seed
-        self._seeds: Seeds | None = None
         self._provenance = MetricProvenance()
         self._saved_fingerprint: list[int] | None = None
         self._has_sent_ready = False
@@ -54,10 +57,7 @@ class Session:
     def next_round(self) -> Round | None:
         """Ends the round under way and begins the next. Returns None when the job is over."""
         if self._has_stopped_early:
-            raise Error(
-                "the loop over rounds() cannot go on after a `break`, which ends this worker's "
-                "training; do all the training in one loop"
-            )
+            raise loop_has_ended()
         if self.is_leader is not None:
             return None
         self.is_abandoned = False
@@ -88,10 +88,17 @@ class Session:
 
     def end_at_exit(self) -> None:
         """Offers an unfinished round to the host at exit, and marks metrics of unsaved weights."""
-        # Python sets `sys.last_value` when it prints an uncaught exception.
-        has_crashed = hasattr(sys, "last_value")
-        if has_crashed or not self._may_stop_early():
+        if os.getpid() != self._pid:
             return
+        try:
+            if not has_crashed() and self._may_stop_early():
+                self._leave_at_exit()
+        finally:
+            self._transfer.close()
+            if not has_crashed():
+                self._processes.release()
+
+    def _leave_at_exit(self) -> None:
         has_stopped_early = self._has_stopped_early or self._round is not None
         if self._round is not None:
             self._offer_last_round(self._round)
@@ -123,6 +130,8 @@ class Session:
     def _finish(self, command: FinishCommand) -> None:
         self.is_leader = command["leader"]
         self._saved_fingerprint = self._weights.fingerprint()
+        self._processes.tell("finish")
+        self._transfer.close()
 
     def _offer_last_round(self, rnd: Round) -> None:
         """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
@@ -132,7 +141,7 @@ class Session:
         checksum = None
         try:
             summary = self._end_round_early(rnd)
-            checksum = self._weights.crc32()
+            checksum = self._transfer.crc32()
             if summary:
                 self._transfer.write_result()
                 work = summary
@@ -146,10 +155,13 @@ class Session:
 
     def _send_ready(self) -> None:
         self._has_sent_ready = True
+        self._processes.watch_frozen()
         self._exchange.send(
             "ready",
             protocol=_PROTOCOL_VERSION,
-            frozen=self._weights.watch_frozen(),
+            differences=_DIFFERENCES_VERSION,
+            trained=self._transfer.hashes(self._weights.trained),
+            frozen=self._transfer.hashes(self._weights.frozen),
             frozen_bytes=self._weights.frozen_bytes,
             buffers=self._weights.buffers,
         )
@@ -174,24 +186,12 @@ class Session:
             self._begin_round(command, should_stop)
 
     def _begin_round(self, command: TrainCommand, between_steps: Callable[[], bool]) -> None:
-        if self._seeds is None:
-            self._seeds = Seeds(self._given_seed)
-            # The only worker of a job keeps its generators, unless it was given a seed, or replaces
-            # an earlier worker whose batches it would repeat.
-            if self._world_size > 1 or command["round"] > 1 or self._given_seed is not None:
-                self._seeds.reseed(command["seed"])
         self._command = command
-        self._round_began = time.monotonic()
-        self._round = Round(
-            number=command["round"],
-            rounds=command["rounds"],
-            steps=command["steps"],
-            seconds=command["seconds"],
-            between_steps=between_steps,
-            seed=self._seeds.for_round(command["seed"]),
-            rank=int(os.environ["SCHEDHOST_RANK"]),
-            world_size=self._world_size,
+        self._round = self._starter.start(
+            command, between_steps=between_steps, agree_on_progress=self._processes.share_progress
         )
+        self._round_began = time.monotonic()
+        self._processes.begin_round(command, self._starter.script_seed)
 
     def _end_round(self, rnd: Round) -> None:
         """Sends the round's result. With `overlap`, it also begins the next round."""
@@ -205,7 +205,13 @@ class Session:
             return
         sending = self._transfer.send_result_in_background(summary)
         self._overlap = OverlappedRound(rnd.number + 1, self._exchange, self._transfer, sending)
-        command: TrainCommand = {**self._command, **next_settings, "round": rnd.number + 1}
+        command: TrainCommand = {
+            **self._command,
+            **next_settings,
+            "round": rnd.number + 1,
+            "step": self._command["step"] + summary["steps"],
+            "counted": True,
+        }
         self._begin_round(command, self._overlap.between_steps)
 
     def _end_round_early(self, rnd: Round) -> RoundSummary | None:
@@ -214,21 +220,20 @@ class Session:
         rnd._on_early_stop()
         if self._overlap:
             self._overlap.wait_until_sent()
-        if self._has_host_moved_on(rnd) or not (rnd._steps_taken or self._transfer.has_trained()):
+        if self._has_host_moved_on(rnd):
+            return None
+        has_changed, non_finite = self._transfer.compare_with_start()
+        if not rnd._steps_taken and not has_changed:
             return None
         # A script may stop because its loss is NaN. Such a result is not sent, because the host
         # fails a round that has no usable result.
-        if name := self._transfer.find_non_finite():
+        if non_finite is not None:
             warn(
-                f"tensor {name!r} is no longer finite, so this worker's steps in round "
+                f"tensor {non_finite!r} is no longer finite, so this worker's steps in round "
                 f"{rnd.number} are left out of the saved model"
             )
             return None
-        summary = self._close_round(rnd)
-        if summary is not None:
-            # A `break` often comes before the script's call of `rnd.report`.
-            summary["lacks_samples"] = rnd._samples is None
-        return summary
+        return self._close_round(rnd)
 
     def _close_round(self, rnd: Round) -> RoundSummary | None:
         """Closes a round. Returns its summary, or None if it built on a discarded result."""
@@ -241,7 +246,10 @@ class Session:
                 return None
             self._command = command
         self._last_answered_round = rnd.number
-        return rnd._summary(seconds)
+        summary = self._processes.summarize(rnd._summary(seconds))
+        if self._starter.schedule:
+            summary["schedule"] = self._starter.schedule.position()
+        return summary
 
     def _has_host_moved_on(self, rnd: Round) -> bool:
         command = self._exchange.latest_command()

@@ -37,11 +37,21 @@ class Stepper:
         local_steps: int = DEFAULT_LOCAL_STEPS,
         frozen: Iterable[str] = (),
         seed: int | None = None,
+        optimizer: object = None,
+        scheduler: object = None,
+        loader: object = None,
     ) -> None:
         self._samples: int | None = None
         self._metrics: dict[str, object] = {}
         self._rounds = iterate_rounds(
-            model, rounds=rounds, local_steps=local_steps, frozen=frozen, seed=seed
+            model,
+            rounds=rounds,
+            local_steps=local_steps,
+            frozen=frozen,
+            seed=seed,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            loader=loader,
         )
         self._steps = self._iterate_steps()
         self.round = next(self._steps, None)

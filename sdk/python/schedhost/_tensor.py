@@ -65,11 +65,20 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype} {list(self.shape)}"
 
 
+class Shard(NamedTuple):
+    """A part of a tensor, and its start and length in each dimension of the whole."""
+
+    tensor: Tensor
+    region: list[tuple[int, int]]
+
+
 class Tensor(ABC):
     """A tensor whose bytes can be read and written. `size` and `item_size` count bytes."""
 
     is_buffer = False
     """Whether training changes the tensor without gradients, as with a running mean."""
+    shard: Shard | None = None
+    """The part that this process holds, if the tensor is spread over several processes."""
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], *, frozen: bool) -> None:
         self.dtype = dtype
@@ -99,6 +108,12 @@ class Tensor(ABC):
     @abstractmethod
     def write(self, fill: Fill) -> None:
         """Overwrites the tensor with the bytes that `fill` puts in a buffer, in row-major order."""
+
+    def copy_from(self, source: Tensor) -> None:
+        def fill(buffer: memoryview) -> None:
+            buffer[:] = source.read()
+
+        self.write(fill)
 
     def digest(self) -> str:
         """Returns a hash of the tensor's dtype, shape and bytes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import ctypes
+import sys
 from collections import OrderedDict
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -11,13 +12,19 @@ from typing import Any
 import torch
 
 from ._error import Error
-from ._tensor import Fill, Model, Tensor, reduce_for_checksum
+from ._tensor import Fill, Model, Shard, Tensor, reduce_for_checksum
 
 _PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 class TorchModel(Model):
     def __init__(self, module: torch.nn.Module) -> None:
+        # The state of such a model can only be read by all its processes together.
+        if any(type(layer).__name__ == "FullyShardedDataParallel" for layer in module.modules()):
+            raise Error(
+                "the model uses the first version of FSDP; shard it with FSDP2, which is "
+                "torch.distributed.fsdp.fully_shard"
+            )
         self._module = module
         self._state: dict[str, Any] = {}
         # This maps tensor names to state keys, for tensors that are neither parameters nor buffers.
@@ -45,7 +52,8 @@ class TorchModel(Model):
                 # bitsandbytes casts a frozen bias to the dtype of each input that it gets.
                 self._frozen_dtypes.setdefault(name, value.dtype)
             dtype = self._frozen_dtypes.get(name, value.dtype)
-            tensors[name] = _TorchTensor(name, value, dtype, frozen=frozen)
+            kind = _ShardedTensor if _is_sharded(value) else _TorchTensor
+            tensors[name] = kind(name, value, dtype, frozen=frozen)
         return tensors
 
     def commit(self, written: Collection[str]) -> None:
@@ -92,16 +100,15 @@ class _TorchTensor(Tensor):
                 f"tensor {name!r} has no values yet; "
                 "initialise it first, for a lazy module by running one batch through it"
             )
-        # A subclass that dispatches for itself, such as a sharded tensor, has no plain memory.
+        # A subclass that dispatches for itself, such as a quantised tensor, has no plain memory.
         default_dispatch: object = torch.Tensor.__torch_dispatch__
         if (
             tensor.layout != torch.strided
             or type(tensor).__torch_dispatch__ is not default_dispatch
         ):
             raise Error(
-                f"tensor {name!r} is sparse, sharded or otherwise not a plain tensor; "
-                "make it dense, train without FSDP2 or tensor parallelism, "
-                "or keep it out of the model's state"
+                f"tensor {name!r} is sparse or otherwise not a plain tensor; "
+                "make it dense, or keep it out of the model's state"
             )
         self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
         dtype_name = str(dtype).removeprefix("torch.")
@@ -131,18 +138,18 @@ class _TorchTensor(Tensor):
             data = data.clone()
         value = 0
         for part in reduce_for_checksum(data, torch.int64):
-            value = binascii.crc32(_bytes(part.cpu()), value)
+            value = binascii.crc32(tensor_bytes(part.cpu()), value)
         return value
 
     def read(self) -> memoryview:
-        return _bytes(self._row_major().cpu())
+        return tensor_bytes(self._row_major().cpu())
 
     def write(self, fill: Fill) -> None:
         tensor = self._tensor.detach()
         staged = tensor
         if tensor.device.type != "cpu" or not self._is_row_major():
             staged = torch.empty(tensor.shape, dtype=self._dtype, device="cpu")
-        fill(_bytes(staged))
+        fill(tensor_bytes(staged))
         for dimension, stride in enumerate(tensor.stride()):
             # The rows of an expanded tensor share their memory, so only one can be written.
             if stride == 0 and tensor.size(dimension) > 1:
@@ -166,7 +173,77 @@ class _TorchTensor(Tensor):
         return tensor.resolve_conj().resolve_neg().to(self._dtype).contiguous()
 
 
-def _bytes(contiguous: torch.Tensor) -> memoryview:
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    # The module is slow to import, and a script that shards its model has imported it already.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+class _ShardedTensor(Tensor):
+    """A `DTensor`, as FSDP2 makes. It is written whole, and each process keeps its own part."""
+
+    def __init__(self, name: str, tensor: Any, dtype: torch.dtype, *, frozen: bool) -> None:
+        local = tensor.detach().to_local()
+        self._local = _TorchTensor(name, local, dtype, frozen=frozen)
+        self._region = _region(tensor)
+        if [length for _, length in self._region] != list(local.shape):
+            raise Error(
+                f"tensor {name!r} has the placements {tensor.placements}, which schedhost cannot "
+                "put together; use FSDP2 or tensor parallelism, but not both on one dimension"
+            )
+        self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
+        self.shard = Shard(self._local, self._region)
+        super().__init__(name, self._local.dtype, tuple(tensor.shape), frozen=frozen)
+        self._name = name
+        self._tensor = tensor
+
+    def storage_key(self) -> Hashable:
+        # Some processes may hold no part at all, so ties cannot be found by their memory.
+        return id(self._tensor)
+
+    def checksum(self) -> int:
+        return self._local.checksum()
+
+    def read(self) -> memoryview:
+        raise Error(f"tensor {self._name!r} was tied to another, and no longer is; keep them tied")
+
+    def write(self, fill: Fill) -> None:
+        whole = empty_bytes(self)
+        fill(tensor_bytes(whole))
+        part = region_of(whole, self._region).contiguous()
+
+        def fill_part(buffer: memoryview) -> None:
+            buffer[:] = tensor_bytes(part)
+
+        self._local.write(fill_part)
+
+
+def _region(tensor: Any) -> list[tuple[int, int]]:
+    """Returns the start and length of this process's part, or nothing if it is no simple box."""
+    mesh = tensor.device_mesh
+    region = [(0, length) for length in tensor.shape]
+    for axis, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate())):
+        if type(placement).__name__ == "Shard":
+            # Shards are cut as by `torch.chunk`, so the last ones may be short or empty.
+            start, length = region[placement.dim]
+            size = -(-length // mesh.size(axis))
+            offset = min(index * size, length)
+            region[placement.dim] = (start + offset, min(size, length - offset))
+        elif not placement.is_replicate():
+            return []
+    return region
+
+
+def empty_bytes(like: Tensor) -> torch.Tensor:
+    """Returns room for a tensor's bytes, with a last dimension for the bytes of one element."""
+    return torch.empty((*like.spec.shape, like.item_size), dtype=torch.uint8, device="cpu")
+
+
+def region_of(whole: torch.Tensor, region: list[tuple[int, int]]) -> torch.Tensor:
+    return whole[tuple(slice(start, start + length) for start, length in region)]
+
+
+def tensor_bytes(contiguous: torch.Tensor) -> memoryview:
     size = contiguous.numel() * contiguous.element_size()
     if not size:
         return memoryview(bytearray())

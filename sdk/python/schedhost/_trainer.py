@@ -33,9 +33,11 @@ def train(script: ModuleType, *, lr: float, batch_size: int, rounds: int, local_
     optimizer = make_optimizer(model, lr)
 
     batches = None
-    for rnd in iterate_rounds(model, rounds=rounds, local_steps=local_steps):
+    for rnd in iterate_rounds(model, rounds=rounds, local_steps=local_steps, optimizer=optimizer):
         # The batches start in the first round, so that they are drawn from the reseeded generators.
-        batches = batches or _repeat_batches(make_batches, rnd.rank, rnd.world_size, batch_size)
+        batches = batches or _repeat_batches(
+            make_batches, rnd.process_rank, rnd.process_count, batch_size, skipped=rnd.step
+        )
         samples = 0
         # The loss is summed on the device, because reading it at every step would stall a GPU.
         total_loss = torch.zeros((), device=device)
@@ -45,7 +47,7 @@ def train(script: ModuleType, *, lr: float, batch_size: int, rounds: int, local_
             loss = loss_function(model(inputs), targets)
             loss.backward()
             optimizer.step()
-            size = _batch_size((targets, inputs)) or batch_size
+            size = batch_size_of((targets, inputs)) or batch_size
             samples += size
             total_loss += loss.detach().float().sum() * size
         rnd.report(samples=samples, loss=total_loss / samples)
@@ -74,10 +76,11 @@ def _sgd(model: torch.nn.Module, lr: float) -> torch.optim.Optimizer:
 
 
 def _repeat_batches(
-    make_batches: _Function, rank: int, world_size: int, batch_size: int
+    make_batches: _Function, rank: int, world_size: int, batch_size: int, *, skipped: int
 ) -> Iterator[Any]:
+    """Yields batches for ever, without the first `skipped`, which earlier workers have had."""
     while True:
-        batch = None
+        count = 0
         batches = make_batches(rank, world_size, batch_size)
         for batch in () if batches is None else batches:
             if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -85,12 +88,15 @@ def _repeat_batches(
                     f"make_batches() gave a {type(batch).__name__} that is not a pair; "
                     "make each batch (inputs, targets)"
                 )
-            yield batch
-        if batch is None:
+            count += 1
+            if count > skipped:
+                yield batch
+        if count == 0:
             raise Error(
                 f"make_batches({rank}, {world_size}, {batch_size}) gave no batches; "
                 "give every rank at least one, each time that it is called"
             )
+        skipped = skipped % count if skipped >= count else 0
 
 
 def _to_device(value: Any, device: torch.device) -> Any:
@@ -103,12 +109,12 @@ def _to_device(value: Any, device: torch.device) -> Any:
     return value.to(device) if hasattr(value, "to") else value
 
 
-def _batch_size(value: Any) -> int:
+def batch_size_of(value: Any) -> int:
     """Returns the length of the first tensor in `value` that has one, or 0."""
     if torch.is_tensor(value):
         return len(value) if value.dim() else 0
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (tuple, list)):
-        return next(filter(None, map(_batch_size, value)), 0)
+        return next(filter(None, map(batch_size_of, value)), 0)
     return 0

@@ -2,188 +2,174 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import binascii
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ._codec import CODECS
+from ._codec_process import CodecProcess
 from ._commands import LoadCommand
-from ._compression import Compressor
 from ._exchange import Exchange
-from ._floats import FLOAT_WIDTHS, FloatView, difference, ignore_float_errors, is_finite
+from ._processes import Processes
 from ._round import RoundSummary
-from ._safetensors import TensorSource, write_safetensors
+from ._safetensors import write_safetensors
 from ._tensor import Tensor
 from ._weights import Weights
-from ._weights_copy import MemoryTensor, WeightsCopy
+
+_RESULT = "result.safetensors"
+_WEIGHTS = "weights.safetensors"
 
 
 class WeightTransfer:
-    """Writes this worker's results for the host, and loads the host's weights into the model.
+    """Writes this worker's results for the host, and loads the host's weights into the model."""
 
-    The global model is the job's model, which the host averages. The local model is this worker's.
-    """
-
-    def __init__(self, exchange: Exchange, weights: Weights) -> None:
+    def __init__(self, exchange: Exchange, weights: Weights, processes: Processes) -> None:
         self._exchange = exchange
         self._weights = weights
-        self._compressor: Compressor | None = None
-        # This is the global model as last received. Only compression and overlap need the copy.
-        self._global_model: WeightsCopy | None = None
-        # This is the round whose average `_global_model` holds, if that is known.
-        self._global_round: int | None = None
-        # This is the local model as last sent. Only overlap needs the copy.
-        self._sent: WeightsCopy | None = None
-        # The current round began from these weights, or from `weights.safetensors` if this is None.
-        self._round_start: WeightsCopy | None = None
+        self._processes = processes
+        self._compress: str | None = None
+        # Plain rounds do not need the codec process, so it is started when it is first used.
+        self._codec_process: CodecProcess | None = None
+        # This is the round whose model the codec process holds, if that is known.
+        self._held_round: int | None = None
+        self._has_initial_weights = True
+
+    def hashes(self, names: Collection[str]) -> dict[str, str]:
+        return {name: it.digest() for name, it in self._processes.select(sorted(names)).items()}
+
+    def crc32(self) -> int:
+        """Returns the CRC-32 of the tensors of a result, in the order of their names."""
+        value = 0
+        for _, tensor in sorted(self._processes.result().items()):
+            value = binascii.crc32(tensor.read(), value)
+        return value
 
     def write_initial_weights(self, frozen: list[str]) -> None:
         """Writes the trained tensors, and the named frozen ones to a file of their own."""
-        with self._exchange.writing("result.safetensors") as file:
-            self._weights.save(file, self._weights.trained)
+        self._write(_RESULT, self._processes.select(self._weights.trained))
         if frozen:
-            with self._exchange.writing("frozen.safetensors") as file:
-                self._weights.save(file, frozen)
+            self._write("frozen.safetensors", self._processes.select(frozen))
 
     def send_result(self, summary: RoundSummary) -> None:
         """Writes a round's result, and tells the host."""
-        self._send(self._weights.result(), summary)
+        self.write_result()
+        self._exchange.send("trained", **summary)
 
     def write_result(self) -> None:
         """Writes a round's result, and does not tell the host."""
-        self._write(self._weights.result())
+        # The host has finished with the last result, or it would not have started this round.
+        if self._compress:
+            self._hand_over_result(keep=False)
+            self._codec().wait_for_result()
+        else:
+            self._write(_RESULT, self._processes.result())
 
     def send_result_in_background(self, summary: RoundSummary) -> Future[None]:
         """Sends a copy of the result, so that training can go on meanwhile.
 
         No other method may be called until the future is done.
         """
-        self._sent = self._sent or WeightsCopy()
-        self._sent.copy_from(self._weights.result())
-        self._round_start = self._sent
+
+        def finish() -> None:
+            self._codec().wait_for_result()
+            self._exchange.send("trained", **summary)
+
+        self._hand_over_result(keep=True)
         executor = ThreadPoolExecutor(1)
-        sending = executor.submit(self._send, self._sent.tensors, summary)
+        sending = executor.submit(finish)
         executor.shutdown(wait=False)
         return sending
 
     def try_load(self, command: LoadCommand) -> bool:
-        """Replaces the local model with the command's global model.
+        """Replaces the model's weights with those of the command.
 
-        Returns False if an update failed its checksum. The host then repeats the command with the
-        whole weights.
+        Returns False if the worker cannot make them from what it was sent. The host then repeats
+        the command with the whole weights.
         """
+        self._compress = command["compress"]
         if command["patch"]:
-            with self._exchange.reading("patch.safetensors") as reader:
-                self._weights.patch(reader)
-        if not command["compress"]:
-            with self._exchange.reading("weights.safetensors") as reader:
-                self._weights.load(reader)
-            self._round_start = None
-            return True
-        global_model = self._receive(command)
-        if global_model is None:
+            self._processes.load_file("patch.safetensors", "patch")
+        if command["differing"] is not None and not self._try_complete_weights():
+            self._exchange.send("astray", update=command["differing"])
             return False
-        self._round_start = global_model
-        self._weights.load(global_model)
+        self._has_initial_weights = False
+        if not self._compress:
+            # Whatever the codec process holds is now out of date.
+            self.close()
+            self._processes.load_file(_WEIGHTS, "load")
+        elif self._try_receive(command):
+            self._processes.load_stream(self._codec().weights(is_final=command["type"] == "finish"))
+        else:
+            return False
         return True
 
     def try_merge(self, command: LoadCommand) -> bool:
         """Works like `try_load`, but keeps what was learnt since `send_result_in_background`."""
-        assert self._sent
-        global_model = self._receive(command)
-        if global_model is None:
+        if not self._try_receive(command):
             return False
-        with ignore_float_errors():
-            self._sent.rebase(self._weights.current(), global_model, set(self._weights.buffers))
-        self._weights.load(self._sent)
+        self._processes.load_stream(self._codec().merge(self._processes.result()))
         return True
 
-    def has_trained(self) -> bool:
-        """Returns whether the trained weights have changed since the round began."""
-        if self._round_start is not None:
-            return self._differs_from(self._round_start)
-        with self._exchange.reading("weights.safetensors") as reader:
-            return self._differs_from(reader)
+    def compare_with_start(self) -> tuple[bool, str | None]:
+        """Returns whether the round has changed the weights, and names one that is not finite.
 
-    def find_non_finite(self) -> str | None:
-        """Names a trained tensor that has gained a NaN or an infinity since the round began."""
-        tensors = self._weights.current()
-        for name in sorted(self._weights.trained):
-            tensor = tensors[name]
-            if tensor.spec.dtype not in FLOAT_WIDTHS or tensor.size == 0:
-                continue
-            now = FloatView(tensor.read(), tensor.spec.dtype)
-            chunks = [chunk for chunk in now.chunks() if not is_finite(now[chunk])]
-            if not chunks:
-                continue
-            # An infinity that was there before, as in a mask, is allowed.
-            start = FloatView(self._at_round_start(name, tensor).read(), tensor.spec.dtype)
-            with ignore_float_errors():
-                if not all(is_finite(difference(now[chunk], start[chunk])) for chunk in chunks):
-                    return name
-        return None
-
-    def _at_round_start(self, name: str, tensor: Tensor) -> MemoryTensor:
-        copy = MemoryTensor(name, tensor.spec)
-        if self._round_start is not None:
-            self._round_start.load(name, copy)
-        else:
-            with self._exchange.reading("weights.safetensors") as reader:
-                reader.load(name, copy)
-        return copy
-
-    def _differs_from(self, start: TensorSource) -> bool:
-        tensors = self._weights.current()
-        # An evaluation can change buffers, so they are compared only if the model has nothing else.
+        An infinity that was there before, as in a mask, is allowed.
+        """
+        changed, non_finite = self._codec().compare(
+            self._processes.result(), self._exchange.path(_WEIGHTS)
+        )
+        # An evaluation can change buffers, so they count only if the model has nothing else.
         names = self._weights.trained - set(self._weights.buffers) or self._weights.trained
-        for name in names:
-            copy = MemoryTensor(name, start.specs[name])
-            start.load(name, copy)
-            if not copy.equals(tensors[name].read()):
-                return True
-        return False
+        return not names.isdisjoint(changed), min(non_finite, default=None)
 
-    def _send(self, tensors: Mapping[str, Tensor], summary: RoundSummary) -> None:
-        self._write(tensors)
-        self._exchange.send("trained", **summary)
+    def close(self) -> None:
+        """Ends the codec process, which frees its copies of the model."""
+        if self._codec_process is not None:
+            self._codec_process.close()
+            self._codec_process = None
+            self._held_round = None
 
-    def _write(self, tensors: Mapping[str, Tensor]) -> None:
+    def _codec(self) -> CodecProcess:
+        if self._codec_process is None:
+            self._codec_process = CodecProcess(self._compress, self._weights.buffers)
+        return self._codec_process
+
+    def _write(self, name: str, tensors: dict[str, Tensor]) -> None:
+        with self._exchange.writing(name) as file:
+            write_safetensors(file, tensors, self._weights.ties(tensors))
+
+    def _hand_over_result(self, *, keep: bool) -> None:
+        tensors = self._processes.result()
         ties = self._weights.ties(tensors)
-        # The host has finished with the last result, or it would not have started this round.
-        with self._exchange.writing("result.safetensors", reuse=True) as file:
-            if self._compressor and self._global_model:
-                with ignore_float_errors():
-                    self._compressor.write(file, tensors, self._global_model, ties)
-            else:
-                write_safetensors(file, tensors, ties)
+        self._codec().start_result(self._exchange.path(_RESULT), tensors, ties, keep=keep)
 
-    def _receive(self, command: LoadCommand) -> WeightsCopy | None:
-        """Brings the copy of the global model up to date. Returns None if an update failed."""
-        self._global_model = self._global_model or WeightsCopy()
+    def _try_complete_weights(self) -> bool:
+        """Makes the file of whole weights from the worker's own and those that differ from them."""
+        if not self._has_initial_weights:
+            return False
+        self._processes.load_file("differing.safetensors", "load_some")
+        with self._exchange.reading("differing.safetensors") as reader:
+            names = self._weights.trained | reader.specs.keys()
+        # An earlier file may be a link to one that other workers read.
+        self._exchange.path(_WEIGHTS).unlink(missing_ok=True)
+        self._write(_WEIGHTS, self._processes.select(names))
+        return True
+
+    def _try_receive(self, command: LoadCommand) -> bool:
+        """Gives the codec process the command's model. Returns False if an update has failed."""
+        update = command["update"]
         # A worker that stops at the very start of a round may already hold the final model.
-        if command["update"] is not None and command["update"] == self._global_round:
-            return self._global_model
-        self._global_round = None
-        if not self._try_read_into(self._global_model, command):
-            return None
+        if update is not None and update == self._held_round:
+            return True
+        self._held_round = None
+        if not command["counted"]:
+            self._codec().drop_residuals()
+        if update is None:
+            with self._exchange.reading(_WEIGHTS) as reader:
+                self._weights.check(reader)
+            self._codec().read_weights(self._exchange.path(_WEIGHTS))
+        elif not self._codec().read_update(self._exchange.path("update.safetensors")):
+            self._exchange.send("astray", update=update)
+            return False
         if command["type"] == "train":
-            self._global_round = command["round"] - 1
-        return self._global_model
-
-    def _try_read_into(self, global_model: WeightsCopy, command: LoadCommand) -> bool:
-        if codec := command["compress"]:
-            self._compressor = self._compressor or Compressor(CODECS[codec], self._weights.buffers)
-            if not command["counted"]:
-                self._compressor.clear_residuals()
-            if command["update"] is not None:
-                with self._exchange.reading("update.safetensors") as update, ignore_float_errors():
-                    self._compressor.apply(update, global_model)
-                    checksum_matches = global_model.checksum() == update.metadata.get("crc32")
-                if not checksum_matches:
-                    self._exchange.send("astray", update=command["update"])
-                return checksum_matches
-        with self._exchange.reading("weights.safetensors") as reader:
-            self._weights.check(reader)
-            global_model.allocate(reader.specs)
-            for name, tensor in global_model.tensors.items():
-                reader.load(name, tensor)
+            self._held_round = command["round"] - 1
         return True

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import binascii
 import sys
 from collections.abc import Collection, Hashable, Iterable, MutableMapping
-from io import BufferedIOBase
 
 from ._error import Error
-from ._safetensors import METADATA, TensorSource, write_safetensors
+from ._safetensors import METADATA, Reader
 from ._tensor import Model, Tensor
+
+# The worker protocol gives these names a meaning of their own.
+_RESERVED_NAMES = (METADATA, "__differences__", "__encodings__")
 
 
 class Weights:
@@ -24,6 +25,8 @@ class Weights:
         tensors = self._model.tensors()
         self._named_frozen = {frozen} if isinstance(frozen, str) else set(frozen)
         _check_names(tensors, self._named_frozen)
+        self.latest = tensors
+        """The tensors as `current` last found them, which is far quicker to look up."""
         self._specs = {name: tensor.spec for name, tensor in tensors.items()}
 
         names_by_storage: dict[Hashable, list[str]] = {}
@@ -32,9 +35,9 @@ class Weights:
         # This maps each stored name to the other names of the same tensor.
         self._aliases = {first: others for first, *others in names_by_storage.values()}
 
-        self._frozen = {name for name in self._aliases if self._is_frozen(name, tensors)}
-        self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
-        self.trained = self._aliases.keys() - self._frozen
+        self.frozen = {name for name in self._aliases if self._is_frozen(name, tensors)}
+        self.frozen_bytes = sum(tensors[name].size for name in self.frozen)
+        self.trained = self._aliases.keys() - self.frozen
         self.buffers = sorted(name for name in self.trained if tensors[name].is_buffer)
         if not self.trained:
             raise Error("the model has no tensors to train; give it one that is not frozen")
@@ -43,28 +46,21 @@ class Weights:
         # This has a checksum for each frozen tensor that has not changed so far.
         self._checksums: dict[str, int] = {}
 
-    def watch_frozen(self) -> dict[str, str]:
-        """Hashes the frozen tensors, and watches them for changes from now on."""
+    def watch_frozen(self) -> dict[str, int]:
+        """Watches the frozen tensors for changes from now on, and returns their checksums."""
         tensors = self.current()
-        self._checksums = {name: tensors[name].checksum() for name in self._frozen}
-        return {name: tensors[name].digest() for name in sorted(self._frozen)}
+        self._checksums = {name: tensors[name].checksum() for name in self.frozen}
+        return dict(self._checksums)
 
-    def result(self) -> dict[str, Tensor]:
+    def result(self, changed_elsewhere: Collection[str] = ()) -> dict[str, Tensor]:
         """Returns the tensors to average: the trained ones, and frozen ones that have changed."""
         tensors = self.current()
         # The bytes are checked, since PyTorch's version counter misses a write through `.data`.
         for name, checksum in sorted(self._checksums.items()):
-            if tensors[name].checksum() != checksum:
+            if name in changed_elsewhere or tensors[name].checksum() != checksum:
                 _check_can_be_averaged(name, tensors[name])
                 del self._checksums[name]
         return {name: tensors[name] for name in self._aliases if name not in self._checksums}
-
-    def crc32(self) -> int:
-        """Returns the CRC-32 of the tensors of `result`, in the order of their names."""
-        value = 0
-        for _, tensor in sorted(self.result().items()):
-            value = binascii.crc32(tensor.read(), value)
-        return value
 
     def fingerprint(self) -> list[int] | None:
         """Returns quick checksums of the weights, or None if the model can no longer be read."""
@@ -76,39 +72,47 @@ class Weights:
         except (Error, RuntimeError):
             return None
 
-    def save(self, file: BufferedIOBase, names: Collection[str]) -> None:
+    def select(self, names: Collection[str]) -> dict[str, Tensor]:
         tensors = self.current()
         for name in names:
             if name not in self._aliases:
                 raise _mismatch(f"the job asks for tensor {name!r}, which this model lacks")
-        write_safetensors(file, {name: tensors[name] for name in names}, self.ties(names))
+        return {name: tensors[name] for name in names}
 
     def ties(self, names: Collection[str]) -> dict[str, str]:
         """Maps each alias of these tensors to the name under which the tensor is stored."""
         return {alias: name for name in sorted(names) for alias in self._aliases[name]}
 
-    def check(self, source: TensorSource) -> None:
+    def check(self, source: Reader) -> None:
         """Checks that `source` holds every trained tensor, and none that the model lacks."""
-        if missing := self.trained - source.specs.keys():
-            raise _mismatch(f"{source.name} lacks tensor {min(missing)!r}")
+        self._check_is_complete(source)
         self._check_specs(source, self._aliases.keys())
 
-    def load(self, source: TensorSource) -> None:
+    def load(self, source: Reader) -> None:
         """Overwrites the trained tensors, and the frozen ones that some worker has changed."""
-        self.check(source)
+        self._check_is_complete(source)
+        self.load_some(source)
+
+    def load_some(self, source: Reader) -> None:
+        """Works like `load`, for a source that leaves out the tensors that are right already."""
+        self._check_specs(source, self._aliases.keys())
         self._overwrite(source)
         for name in source.specs:
             self._checksums.pop(name, None)
 
-    def patch(self, source: TensorSource) -> None:
+    def patch(self, source: Reader) -> None:
         """Overwrites some of the frozen tensors."""
-        self._check_specs(source, self._frozen)
+        self._check_specs(source, self.frozen)
         self._overwrite(source)
         tensors = self._model.tensors()
         for name in source.specs.keys() & self._checksums.keys():
             self._checksums[name] = tensors[name].checksum()
 
-    def _check_specs(self, source: TensorSource, allowed: Collection[str]) -> None:
+    def _check_is_complete(self, source: Reader) -> None:
+        if missing := self.trained - source.specs.keys():
+            raise _mismatch(f"{source.name} lacks tensor {min(missing)!r}")
+
+    def _check_specs(self, source: Reader, allowed: Collection[str]) -> None:
         for name, spec in source.specs.items():
             if name not in allowed:
                 raise _mismatch(f"{source.name} holds {name!r}, which does not belong there")
@@ -117,7 +121,7 @@ class Weights:
                     f"tensor {name!r} is {spec} in {source.name} but {self._specs[name]} here"
                 )
 
-    def _overwrite(self, source: TensorSource) -> None:
+    def _overwrite(self, source: Reader) -> None:
         tensors = self.current()
         written = []
         for name in source.specs:
@@ -125,7 +129,7 @@ class Weights:
             source.load(name, tensors[name])
             for alias in self._aliases[name]:
                 if tensors[alias].storage_key() != tensors[name].storage_key():
-                    source.load(name, tensors[alias])
+                    tensors[alias].copy_from(tensors[name])
         self._model.commit(written)
 
     def current(self) -> dict[str, Tensor]:
@@ -144,6 +148,7 @@ class Weights:
                 )
         for name in self._aliases:
             self._check_ties(name, tensors)
+        self.latest = tensors
         return tensors
 
     def _check_ties(self, name: str, tensors: dict[str, Tensor]) -> None:
@@ -180,7 +185,7 @@ def _adapt(model: object) -> Model:
 
 def _check_names(names: Collection[str], frozen: set[str]) -> None:
     for name in names:
-        if not isinstance(name, str) or name == METADATA:
+        if not isinstance(name, str) or name in _RESERVED_NAMES:
             raise Error(f"{name!r} cannot name a tensor in a safetensors file; use another string")
     for name in frozen:
         if name not in names:

@@ -8,11 +8,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ._data_order import DataOrder
 from ._error import Error
 from ._exchange import Exchange
+from ._follower import Follower
+from ._group import Group
 from ._numbers import METRICS_PER_MESSAGE, finite_metrics, valid_metrics, whole_number
 from ._round import Round
 from ._round_iterator import RoundIterator
+from ._round_starter import RoundStarter
+from ._schedule import Schedule
 from ._seeds import Seeds
 from ._session import Session
 from ._weights import Weights
@@ -25,7 +30,7 @@ DEFAULT_LOCAL_STEPS = 100
 class _ProcessState:
     """A process has at most one session, which `rounds()` starts."""
 
-    session: Session | None = None
+    session: Session | Follower | None = None
 
 
 _state = _ProcessState()
@@ -38,6 +43,9 @@ def rounds(
     local_steps: int = DEFAULT_LOCAL_STEPS,
     frozen: Iterable[str] = (),
     seed: int | None = None,
+    optimizer: object = None,
+    scheduler: object = None,
+    loader: object = None,
 ) -> Iterator[Round]:
     """Yields the job's rounds, and between them replaces the model's weights with the average.
 
@@ -54,6 +62,12 @@ def rounds(
     run, and the workers still draw different batches. If `seed` is given, it takes the place of
     that state, with any number of workers, and `rnd.seed` depends on no other seed.
 
+    A worker that is replaced or resumed puts `optimizer` and `scheduler` at the run's learning
+    rate, and continues the order of `loader`, which must give one batch for each step. Each of the
+    three may be a list.
+
+    Under torchrun, all the processes of a worker must call this, and they count as one worker.
+
     `rounds` and `local_steps` apply only to training alone: outside schedhost, or in a job that
     sets no `rounds`.
     """
@@ -61,6 +75,8 @@ def rounds(
     local_steps = whole_number("local_steps", local_steps, least=1)
     seed = None if seed is None else whole_number("seed", seed, least=0)
     weights = Weights(model, frozen)
+    schedule = Schedule(optimizer, scheduler)
+    data_order = loader if isinstance(loader, DataOrder) else DataOrder(loader)
     exchange = Exchange.from_environment()
     if exchange is None:
         return _train_alone(rounds, local_steps, seed)
@@ -76,9 +92,25 @@ def rounds(
             "rounds() was called twice in one job; train everything in one loop, "
             "with several models in a torch.nn.ModuleDict, or make a job for each"
         )
-    _state.session = Session(exchange, weights, seed)
+    group = Group.find()
+    starter = RoundStarter(group, seed, schedule, data_order)
+    channels = group.connect(exchange.path(""))
+    if group.rank == 0:
+        _state.session = Session(exchange, weights, starter, channels)
+    else:
+        _state.session = Follower(exchange, weights, starter, channels[0])
     atexit.register(_state.session.end_at_exit)
     return RoundIterator(_state.session)
+
+
+def total_steps(default: int = DEFAULT_ROUNDS * DEFAULT_LOCAL_STEPS) -> int:
+    """Returns the job's `rounds` times its `local_steps`, as the length of a schedule.
+
+    Returns `default` if that is not known: outside a local-SGD job, or if it has only `round_time`.
+    """
+    if "SCHEDHOST_ROUNDS" not in os.environ or "SCHEDHOST_LOCAL_STEPS" not in os.environ:
+        return default
+    return int(os.environ["SCHEDHOST_ROUNDS"]) * int(os.environ["SCHEDHOST_LOCAL_STEPS"])
 
 
 def report(**metrics: object) -> None:
@@ -95,22 +127,23 @@ def report(**metrics: object) -> None:
         return
     if _state.session is not None:
         _state.session.record_report(values)
+    is_secondary = isinstance(_state.session, Follower)
     names = list(values)
     for start in range(0, len(names), METRICS_PER_MESSAGE):
         part = names[start : start + METRICS_PER_MESSAGE]
         finite = finite_metrics({name: values[name] for name in part})
         # An earlier value must not be mistaken for the result of a metric that has become NaN.
         withdrawn = [name for name in part if name not in finite]
-        if withdrawn:
+        if withdrawn and not is_secondary:
             exchange.send("withdraw", names=withdrawn)
-        exchange.send("report", metrics=finite)
+        exchange.send("report", metrics=finite, **({"is_secondary": True} if is_secondary else {}))
 
 
 def is_leader() -> bool:
     """Returns whether this is the one process that should evaluate and save.
 
-    After the loop over `rounds()` it is the worker that the host chose. Before that, and in a job
-    without rounds, it is rank 0. Outside schedhost it is always true.
+    After the loop over `rounds()` it is the first process of the worker that the host chose. Before
+    that, and in a job without rounds, it is rank 0. Outside schedhost it is always true.
     """
     if Exchange.from_environment() is None:
         return True
@@ -121,13 +154,30 @@ def is_leader() -> bool:
             session.stop_early()
         if session.is_leader is not None:
             return session.is_leader
+        if isinstance(session, Follower):
+            return False
+    # In local SGD, torchrun's `RANK` counts only the processes of one worker.
+    if "SCHEDHOST_ROUNDS" in os.environ and os.environ.get("SCHEDHOST_RANK", "0") != "0":
+        return False
     return (os.environ.get("RANK") or os.environ.get("SCHEDHOST_RANK", "0")) == "0"
 
 
 def _train_alone(rounds: int, steps: int, given_seed: int | None) -> Iterator[Round]:
     seeds = Seeds(given_seed)
     if given_seed is not None:
-        seeds.reseed(0)
+        seeds.reseed(0, Group())
+    step = 0
     for number in range(1, rounds + 1):
         seed = seeds.for_round(number)
-        yield Round(number=number, rounds=rounds, steps=steps, seed=seed, rank=0, world_size=1)
+        rnd = Round(
+            number=number,
+            rounds=rounds,
+            step=step,
+            steps=steps,
+            seed=seed,
+            rank=0,
+            world_size=1,
+            group=Group(),
+        )
+        yield rnd
+        step += rnd._steps_taken

@@ -18,6 +18,9 @@ def outside_schedhost(monkeypatch):
     monkeypatch.setattr(_worker, "_state", _worker._ProcessState())
     monkeypatch.setattr(_numbers, "_warned_about", set())
     monkeypatch.setattr(atexit, "register", lambda function, *_: function)
+    yield
+    if _worker._state.session is not None:
+        _worker._state.session._transfer.close()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,11 @@ import safetensors.numpy
 SDK = Path(__file__).resolve().parents[1]
 EXAMPLES = SDK.parents[1] / "examples"
 TIMEOUT = 120
-WHOLE_WEIGHTS = {"counted": False, "compress": None, "update": None}
+# On a platform with no embedded agent, the one that cargo builds for the other tests is used.
+AGENT = SDK.parents[1] / f"host/fleet/agents/{platform.system().lower()}-{platform.machine()}"
+if not os.access(AGENT, os.X_OK):
+    AGENT = Path(os.environ.get("CARGO_TARGET_DIR", SDK.parents[1] / "target"), "debug/schedhost")
+WHOLE_WEIGHTS = {"counted": False, "compress": None, "update": None, "differing": None}
 
 
 class Host:
@@ -33,6 +38,7 @@ class Host:
         self.received = 0
         self.environment = {
             "SCHEDHOST_EXCHANGE": str(folder),
+            "SCHEDHOST_AGENT": str(AGENT),
             "SCHEDHOST_BELL": str(folder / "bell"),
             "SCHEDHOST_RANK": str(rank),
             "SCHEDHOST_WORLD_SIZE": str(world_size),
@@ -88,7 +94,13 @@ class Host:
             seconds=None,
             seed=seed,
             patch=bool(patch),
-            **{**WHOLE_WEIGHTS, "ahead": None, **fields},
+            **{
+                **WHOLE_WEIGHTS,
+                "ahead": None,
+                "step": (number - 1) * steps,
+                "schedule": None,
+                **fields,
+            },
         )
 
     def finish(self, weights, *, leader=True, patch=None):

@@ -82,7 +82,7 @@ def test_steps_that_build_on_a_result_that_was_left_out_are_dropped(host, next_r
 
 
 def test_a_result_that_cannot_be_written_ends_the_worker_instead_of_stalling_it(host):
-    (host.folder / "result.safetensors.partial").mkdir()
+    (host.folder / "result.safetensors").mkdir()
     loop, _ = second_round(host, weights(0, 0))
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(schedhost.Error, match="codec process has ended"):
         next(loop)

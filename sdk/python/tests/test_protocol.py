@@ -27,9 +27,11 @@ def test_a_job_from_ready_to_report(join):
 
     def script():
         ready = host.receive("ready")
+        assert list(ready.pop("trained")) == ["w"]
         assert ready == {
             "type": "ready",
             "protocol": 1,
+            "differences": 2,
             "frozen": {},
             "frozen_bytes": 0,
             "buffers": [],
@@ -46,6 +48,7 @@ def test_a_job_from_ready_to_report(join):
                 "samples": 64,
                 "steps": 2,
                 "metrics": {"loss": 0.5},
+                "lacks_samples": False,
             }
             assert host.get()["w"].tolist() == [10 * number + 2] * 2
         host.finish(small(7), leader=True)
@@ -76,6 +79,35 @@ def test_a_job_from_ready_to_report(join):
         schedhost.report(total=model["w"].sum(), broken=float("nan"))
     assert seen == [(1, 1, 3, 0, 0, 0.25, 0.5), (2, 1, 3, 1, 0.5, 0.75, 1)]
     assert schedhost.is_leader()
+
+
+def test_only_the_tensors_that_differ_need_to_be_sent_and_only_at_the_start(host):
+    model = {"same": np.ones(2), "other": np.ones(2)}
+
+    def script():
+        host.receive("ready")
+        host.put("differing.safetensors", host.files.save({"other": np.zeros(2)}))
+        host.train(1, {}, differing=0)
+        host.receive("trained")
+        assert {name: it.tolist() for name, it in host.get().items()} == {
+            "same": [2, 2],
+            "other": [0, 0],
+        }
+        host.train(2, {}, differing=1)
+        assert host.receive("astray")["update"] == 1
+        host.finish(model)
+
+    with host.running(script):
+        for _ in schedhost.rounds(model):
+            model["same"] += 1
+
+
+def test_the_global_step_goes_on_in_a_late_worker_which_is_warned(host, capsys):
+    host.train(2, small(), step=40)
+    rnd = next(schedhost.rounds(small()))
+    assert [rnd.step for _ in rnd.steps()] == [40, 41]
+    assert rnd.step == 42
+    assert "pass `optimizer` and `scheduler`" in capsys.readouterr().err
 
 
 def test_a_late_joiner_only_loads_the_final_model(host):

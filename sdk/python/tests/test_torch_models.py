@@ -167,11 +167,12 @@ def test_a_bad_model_is_refused_at_once(make, message):
         schedhost.rounds(make())
 
 
-def test_a_sharded_parameter_is_refused(process_group):
-    from torch.distributed.tensor import distribute_module, init_device_mesh
+def test_a_parameter_that_is_a_partial_sum_is_refused(process_group):
+    from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 
-    model = distribute_module(nn.Linear(1, 1), init_device_mesh("cpu", (1,)))
-    with pytest.raises(schedhost.Error, match="'weight' is sparse, sharded"):
+    tensor = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (1,)), [Partial()])
+    model = nn.ParameterList([tensor])
+    with pytest.raises(schedhost.Error, match="'0' has the placements"):
         schedhost.rounds(model)
 
 

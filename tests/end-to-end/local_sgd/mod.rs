@@ -1,9 +1,12 @@
 //! Tests that local SGD produces the right model by default, however the script is written.
 
+mod continuing;
 mod divergence;
+mod groups;
 mod seeds;
 mod stopping;
 mod tensors;
+mod transfers;
 
 use std::path::Path;
 

@@ -28,8 +28,10 @@ def wait_for(name):
 
 def spoil_copy():
     """Corrupts the worker's copy of the global model, as faulty memory might."""
-    [transfer] = [it for it in gc.get_objects() if type(it).__name__ == "WeightTransfer"]
-    transfer._global_model.tensors["mask"].read()[4] += 1
+    if rnd.number == 1:
+        [process] = [it for it in gc.get_objects() if type(it).__name__ == "CodecProcess"]
+        save_file({**initial, "double": initial["double"] + 1e-9}, out / "spoiled")
+        process.read_weights(out / "spoiled")
 
 
 model = {
@@ -41,6 +43,7 @@ model = {
     "count": np.array(0),
     "ids": np.arange(4, dtype="u1"),
 }
+initial = {name: array.copy() for name, array in model.items()}
 for rnd in schedhost.rounds(model):
     with (out / "rounds").open("a") as log:
         log.write(f"{rnd.rank} {rnd.number}\n")

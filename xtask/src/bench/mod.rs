@@ -33,22 +33,30 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Bench {
-    /// Rounds of 100 MB with no training, against Flower and bare ssh channels
+    /// Rounds of 100 MB with no training, against gloo, Flower and bare ssh channels
     Rounds(rounds::speed::Options),
     /// Rounds of 1 MB over SSH, against Flower
     SmallRounds,
     /// The host's peak memory with 2 workers and with 16
     Memory(rounds::memory::Options),
-    /// The same with a model over 4 GiB, which takes 26 GB of disk
+    /// The same with models of a billion parameters, which take 50 GB of disk
     LargeModel,
     /// Averaging with burn, against a plain loop
     Average,
     /// The bytes of a round, with and without `compress`
     Compression,
-    /// How much of their time workers train on a slow link, with `compress` and `overlap`
+    /// A round on a slow link, against the time that its bytes take in one direction
+    Streaming,
+    /// How much of their time workers train through a home link, with `sparse` and `overlap`
     Overlap,
-    /// What those two do to accuracy on Fashion-MNIST
+    /// What `bf16`, `int8` and `overlap` do to accuracy on Fashion-MNIST
     Accuracy,
+    /// The bytes and the held-out loss of `int2` and `sparse`, against the plain mean
+    Codecs,
+    /// The held-out loss with the outer step, and with the plain mean
+    Outer(rounds::quality::OuterOptions),
+    /// The steps that four workers need to reach a loss, against one worker
+    Scaling,
     /// No-op jobs on this machine and over SSH, against HyperQueue
     Jobs(jobs::Options),
     /// The start of an unchanged project over SSH, against rsync and ssh
@@ -83,8 +91,11 @@ impl Bench {
             Self::LargeModel,
             Self::Average,
             Self::Compression,
+            Self::Streaming,
             Self::Overlap,
             Self::Accuracy,
+            Self::Codecs,
+            Self::Scaling,
             Self::Jobs(defaults()),
             Self::Rerun,
             Self::Sync(defaults()),
@@ -104,6 +115,10 @@ impl Bench {
             Self::LargeModel => rounds::memory::large_model(harness),
             Self::Average => rounds::average(harness),
             Self::Compression => rounds::link::bytes(harness),
+            Self::Streaming => rounds::link::streaming(harness),
+            Self::Codecs => rounds::quality::codecs(harness),
+            Self::Outer(options) => rounds::quality::outer_step(harness, options),
+            Self::Scaling => rounds::quality::scaling(harness),
             Self::Overlap => rounds::link::training_share(harness),
             Self::Accuracy => rounds::link::accuracy(harness),
             Self::Jobs(options) => jobs::run(harness, options),

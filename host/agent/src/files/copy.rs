@@ -14,7 +14,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::basic::open;
+use super::basic::{self, open};
 use crate::failure::{Context, Result};
 
 /// A further thread pays off for each this many files, up to `MAX_THREADS`.
@@ -58,6 +58,14 @@ pub fn copy_tree(from: &Path, to: &Path, how: Files) -> Result {
         }
     }
     Ok(())
+}
+
+/// Replaces the file `to`, in one step, with a hard link to `from` or else with a copy.
+pub fn replace_with_link(from: &Path, to: &Path) -> Result {
+    let draft = to.with_extension("link");
+    basic::remove(&draft)?;
+    copy_tree(from, &draft, Files::Linked)?;
+    basic::rename(&draft, to)
 }
 
 fn copy_in_parallel(files: &[(PathBuf, PathBuf, FileType)], how: Files) -> Result {

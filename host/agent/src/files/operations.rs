@@ -1,17 +1,14 @@
 //! Carries out the host's file operations.
 
-use std::{fs, io::Read};
+use std::{fs, io::Read, os::unix::fs::MetadataExt, path::Path};
 
 use schedhost_protocol::{
     Failure,
     files::{Apply, FileOperation},
 };
 
-use super::{basic, lock::Lock, relocation, seal, template, versions};
-use crate::{
-    call::Call,
-    failure::{Context, Result},
-};
+use super::{basic, copy, lock::Lock, relocation, seal, template, versions};
+use crate::{call::Call, failure::Result};
 
 pub fn apply(Apply { lock, unless, operations }: Apply, call: &Call) -> Result<bool> {
     let lock = lock.as_deref().map(Lock::wait).transpose()?;
@@ -24,6 +21,10 @@ pub fn apply(Apply { lock, unless, operations }: Apply, call: &Call) -> Result<b
 
 pub fn carry_out_all(operations: &[FileOperation]) -> Result {
     operations.iter().try_for_each(carry_out)
+}
+
+fn has_one_name(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_file() && found.nlink() == 1)
 }
 
 pub fn carry_out(operation: &FileOperation) -> Result {
@@ -41,7 +42,9 @@ pub fn carry_out(operation: &FileOperation) -> Result {
         Rename { from, to } => basic::rename(from, to)?,
         MoveInto { from, .. } if fs::symlink_metadata(&from.0).is_err() => {}
         MoveInto { from, tree, path } => basic::rename(from, &basic::make_room(tree, path)?)?,
-        HardLink { from, to } => fs::hard_link(&from.0, &to.0).cannot("create", &to.0)?,
+        Link { from, to } => copy::replace_with_link(from, to)?,
+        Recycle { from, to } if has_one_name(from) => _ = fs::rename(&from.0, &to.0),
+        Recycle { .. } => {}
         Wake(fifo) => basic::wake(fifo, b""),
         Reopen(path) => _ = basic::open(path).and_then(|mut file| file.read(&mut [0])),
         Try(operation) => _ = carry_out(operation),

@@ -76,6 +76,8 @@ route!("/jobs/signal": SignalJobs => ());
 #[derive(Serialize, Deserialize)]
 pub struct ResumeJobs {
     pub jobs: Vec<JobId>,
+    /// A new total of rounds. With it, local-SGD jobs that succeeded are queued again too.
+    pub rounds: Option<u32>,
     pub credentials: SessionCredentials,
 }
 route!("/jobs/resume": ResumeJobs => ());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Level, Metrics, Phase, Timestamp};
+use schedhost_core::{Level, LinkUse, Metrics, Phase, Timestamp};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +34,7 @@ pub struct RoundView {
     pub samples: u64,
     /// Each metric's mean over the workers, weighted by their samples.
     pub metrics: Metrics,
+    pub link: LinkUse,
 }
 
 impl EventView {

@@ -56,6 +56,7 @@ async fn apply_budget(folder: &Folder, session: &mut Session) -> Result<()> {
 pub async fn resume(
     folder: &Folder,
     jobs: &JobSelector,
+    rounds: Option<u32>,
     options: &WatchOptions,
 ) -> Result<ExitCode> {
     let project = Project::load(folder)?;
@@ -70,7 +71,7 @@ pub async fn resume(
         }
         let credentials = session.offer_environment(ids.clone());
         let watcher = JobWatcher::begin(options)?;
-        session.call(&ResumeJobs { jobs: ids.clone(), credentials }).await?;
+        session.call(&ResumeJobs { jobs: ids.clone(), rounds, credentials }).await?;
         Ok((watcher, session.jobs(ids).await?))
     };
     match queue.await {

@@ -40,8 +40,8 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Arena(args) => return arena::arena(&args, project.as_deref()).await,
         Command::Replay(args) => return replay::replay(&args, project.as_deref()).await,
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
-        Command::Resume { jobs, options } => {
-            return control::resume(&folder()?, &jobs, &options).await;
+        Command::Resume { jobs, rounds, options } => {
+            return control::resume(&folder()?, &jobs, rounds.map(Into::into), &options).await;
         }
         Command::Kill(kill) => return control::kill(&folder()?, &kill).await,
         Command::Logs(logs) => return inspect::logs(&folder()?, &logs).await,

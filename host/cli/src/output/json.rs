@@ -119,6 +119,9 @@ fn round(round: &RoundView) -> Value {
         "workers": round.workers,
         "samples": round.samples,
         "metrics": round.metrics,
+        "sent_bytes": round.link.sent_bytes,
+        "received_bytes": round.link.received_bytes,
+        "link_seconds": round.link.time.as_secs_f64(),
     })
 }
 

@@ -210,12 +210,21 @@ impl Scheduler {
         ids
     }
 
-    /// Queues a failed or cancelled job again, under its own id. Any other job is left alone.
-    pub fn resume(&mut self, stored: Job, finalized_state: impl Fn(JobId) -> Option<State>) {
+    /// Queues a failed or cancelled job again, under its own id. With `rounds`, a local-SGD job
+    /// that has ended in any way goes on until it has that many. Any other job is left alone.
+    pub fn resume(
+        &mut self,
+        stored: Job,
+        rounds: Option<u32>,
+        finalized_state: impl Fn(JobId) -> Option<State>,
+    ) {
         let id = stored.id;
-        let job = self.job(id).cloned().unwrap_or(stored);
-        if !matches!(job.state(), State::Failed | State::Cancelled) {
-            return;
+        let mut job = self.job(id).cloned().unwrap_or(stored);
+        let can_extend = job.spec.local_sgd.is_some() && job.state().has_ended();
+        match rounds.filter(|&rounds| can_extend && rounds > job.training.committed) {
+            Some(rounds) => job.extend_rounds(rounds),
+            None if matches!(job.state(), State::Failed | State::Cancelled) => {}
+            None => return,
         }
         let mut driver = self.parts.driver();
         let queued = driver.context.now();

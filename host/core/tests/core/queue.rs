@@ -146,7 +146,7 @@ fn the_policy_hears_that_a_job_has_gone_even_if_it_is_resumed_first() {
     world.submit(gang(1), &[]);
     world.scheduler.signal(JobId(2), Signal::Term, "killed");
     let stored = world.scheduler.take_effects().jobs.remove(0);
-    world.scheduler.resume(stored, |_| None);
+    world.scheduler.resume(stored, None, |_| None);
     world.scheduler.handle(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
     assert_eq!(world.scheduler.take_changes(), Some(vec![Change::JobGone(JobId(2))]));
 }

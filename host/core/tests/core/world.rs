@@ -129,7 +129,8 @@ impl World {
     }
 
     pub fn resume(&mut self, id: u64) {
-        self.scheduler.resume(self.job(id).clone(), |id| self.stored.get(&id).map(Job::state));
+        self.scheduler
+            .resume(self.job(id).clone(), None, |id| self.stored.get(&id).map(Job::state));
         self.step();
     }
 

@@ -7,7 +7,7 @@ use schedhost_api::{
     ApiError, Scope,
     requests::{JobPage, ListJobs, ResumeJobs, SignalJobs},
 };
-use schedhost_core::State;
+use schedhost_core::{Job, State};
 use schedhost_runtime::StateFolder;
 use schedhost_store::Store;
 
@@ -79,7 +79,36 @@ pub(crate) async fn signal(
 
 pub(crate) async fn resume(
     scheduler: Arc<RunningScheduler>,
-    ResumeJobs { jobs, credentials }: ResumeJobs,
+    ResumeJobs { jobs, rounds, credentials }: ResumeJobs,
 ) -> Result<()> {
-    Ok(scheduler.engine.resume(jobs, credentials).await?)
+    if let Some(rounds) = rounds {
+        let ids = jobs.clone();
+        let check = move |store: &Store, state: &StateFolder| {
+            for job in ids.into_iter().filter_map(|id| store.job(id).transpose()) {
+                let job = job?;
+                if let Some(why) = why_not_extended(&job, rounds, state) {
+                    let message = format!("job {} cannot go on to round {rounds}: {why}", job.id);
+                    return Err(ApiError::invalid(message).into());
+                }
+            }
+            Ok(())
+        };
+        scheduler.records.read(check).await?;
+    }
+    Ok(scheduler.engine.resume(jobs, rounds, credentials).await?)
+}
+
+fn why_not_extended(job: &Job, rounds: u32, state: &StateFolder) -> Option<String> {
+    let committed = job.training.committed;
+    let model = state.job(job.id).model(job).filter(|_| job.state() == State::Succeeded);
+    if job.spec.local_sgd.is_none() {
+        Some("it is not a local-SGD job; leave out `--rounds`".into())
+    } else if !job.state().has_ended() {
+        Some("it has not ended; wait for it, or kill it first".into())
+    } else if rounds <= committed {
+        Some(format!("it has completed {committed} already; `--rounds` is the new total"))
+    } else {
+        let missing = model.filter(|model| !model.exists());
+        missing.map(|model| format!("its model is gone; put it back at {}", model.display()))
+    }
 }

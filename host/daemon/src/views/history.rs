@@ -27,5 +27,6 @@ pub(crate) fn round(round: &Round) -> RoundView {
         workers: round.work.len(),
         samples: round.samples(),
         metrics: round.metrics(),
+        link: round.link(),
     }
 }

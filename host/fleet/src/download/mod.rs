@@ -5,6 +5,7 @@ mod spool;
 use std::{
     fs::{self, File},
     io::{Seek, Write},
+    ops::Range,
     path::Path,
     sync::Arc,
     time::Instant,
@@ -27,6 +28,8 @@ use crate::{
 
 /// A download starts afresh at most this often because its source changed during an interruption.
 pub(crate) const MAX_STARTS: usize = 4;
+
+pub(crate) type OnWritten<'a> = &'a (dyn Fn(Range<u64>) + Sync);
 
 pub(crate) struct Download<'a> {
     link: &'a Link,
@@ -111,7 +114,19 @@ pub(crate) async fn to_file(
     path: &Path,
     limit: u64,
 ) -> Result<Option<Error>, Error> {
-    write_file(link, source, path, limit).await.inspect_err(|_| _ = fs::remove_file(path))
+    to_file_with_progress(link, source, path, limit, &|_| {}).await
+}
+
+/// Works like [`to_file`], and gives `on_written` each range of the file once it is written.
+pub(crate) async fn to_file_with_progress(
+    link: &Link,
+    source: &Source,
+    path: &Path,
+    limit: u64,
+    on_written: OnWritten<'_>,
+) -> Result<Option<Error>, Error> {
+    let written = write_file(link, source, path, limit, on_written).await;
+    written.inspect_err(|_| _ = fs::remove_file(path))
 }
 
 pub(crate) fn keeps_changing() -> Error {
@@ -123,6 +138,7 @@ async fn write_file(
     source: &Source,
     path: &Path,
     limit: u64,
+    on_written: OnWritten<'_>,
 ) -> Result<Option<Error>, Error> {
     for _ in 0..MAX_STARTS {
         // Overwriting the last round's result is quicker than allocating new blocks.
@@ -139,6 +155,8 @@ async fn write_file(
                     disk_guard.take(bytes.len() as u64)?;
                     // This is synchronous, so that no write can happen after a cancellation.
                     file.write_all(&bytes).map_err(Error::at(path))?;
+                    let end = download.received_bytes;
+                    on_written(end - bytes.len() as u64..end);
                 }
                 Received::End { first_problem } => {
                     let end = file.stream_position();

@@ -73,6 +73,7 @@ impl<'a> JobEnvironments<'a> {
         let mut variables = self.request.variables.clone();
         let mut set = |name: &str, value| variables.insert(name.to_owned(), value);
         set("PYTHONUNBUFFERED", "1".into());
+        set("SCHEDHOST_AGENT", self.member.facts().agent.clone());
         set("SCHEDHOST_BELL", self.member.facts().wake_fifo.clone());
         set("SCHEDHOST_PYTHONPATH", self.module_folder());
         if !self.request.spec.sees_all_gpus {

@@ -118,6 +118,7 @@ fn mounts(
         mount(member.path().to_owned(), true),
         mount(environments.module_folder(), false),
         mount(member.facts().wake_folder(), false),
+        mount(member.facts().agent.clone(), false),
     ];
     let external = template.data.iter().filter_map(|data| data.external_path());
     mounts.extend(external.map(|path| mount(path.to_owned(), true)));

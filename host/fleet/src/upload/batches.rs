@@ -42,6 +42,7 @@ impl BatchReader {
     pub fn new(entries: Arc<[UploadEntry]>, start: Position) -> Result<Self, Error> {
         let is_valid = match entries.get(start.entry as usize).map(|entry| &entry.contents) {
             Some(Contents::File { size, .. }) => start.offset <= *size,
+            Some(Contents::Growing(file)) => start.offset <= file.size,
             Some(_) => start.offset == 0,
             None => start == Position::default(),
         };
@@ -67,7 +68,9 @@ impl BatchReader {
         {
             let content = self.read(&entry.contents, position.offset, room)?;
             match &content {
-                Content::File { bytes, .. } if self.open.is_some() => {
+                Content::File { attributes, offset, bytes }
+                    if offset + (bytes.len() as u64) < attributes.size =>
+                {
                     position.offset += bytes.len() as u64;
                 }
                 _ => {
@@ -98,6 +101,12 @@ impl BatchReader {
                 let attributes =
                     FileAttributes { size, is_executable: *is_executable, modified: None };
                 Content::File { attributes, offset, bytes: Cow::Borrowed(bytes) }
+            }
+            Contents::Growing(file) => {
+                let size = file.size;
+                let attributes = FileAttributes { size, is_executable: false, modified: None };
+                let bytes = file.read(offset, room.min(size - offset)).map_err(Error::on_host)?;
+                Content::File { attributes, offset, bytes: bytes.into() }
             }
             Contents::File { source, size, origin } => {
                 let mut open = match self.open.take() {

@@ -1,9 +1,12 @@
 //! Describes what is to be uploaded.
 
 use std::{
-    fs,
+    fs::{self, File},
     hash::{Hash, Hasher},
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    sync::Arc,
     time::SystemTime,
 };
 
@@ -29,6 +32,7 @@ pub(crate) enum Contents {
         size: u64,
         origin: FileOrigin,
     },
+    Growing(Arc<GrowingFile>),
     Link(PathBuf),
     /// A second name for an earlier entry's file.
     SameAs(PathBuf),
@@ -37,6 +41,31 @@ pub(crate) enum Contents {
         bytes: std::borrow::Cow<'static, [u8]>,
         is_executable: bool,
     },
+}
+
+/// A file on the host that is still being written, from its start to its end.
+pub struct GrowingFile {
+    pub file: File,
+    /// The size that the file will have.
+    pub size: u64,
+    /// Blocks until the file has this many bytes, and fails if it never will.
+    pub wait_for: Box<dyn Fn(u64) -> io::Result<()> + Send + Sync>,
+}
+
+/// The contents are not known yet, so it is the entry's path that must identify an upload.
+impl Hash for GrowingFile {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.size.hash(state);
+    }
+}
+
+impl GrowingFile {
+    pub(super) fn read(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        (self.wait_for)(offset + length)?;
+        let mut bytes = vec![0; length as usize];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
 }
 
 #[derive(Hash)]
@@ -56,6 +85,7 @@ impl UploadEntry {
     pub(super) fn cost(&self) -> u64 {
         let contents = match &self.contents {
             Contents::File { size, .. } => *size,
+            Contents::Growing(file) => file.size,
             Contents::Embedded { bytes, .. } => bytes.len() as u64,
             Contents::Link(target) | Contents::SameAs(target) => target.as_os_str().len() as u64,
             Contents::Folder | Contents::FolderTime(_) => 0,

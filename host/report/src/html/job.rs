@@ -139,12 +139,14 @@ fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&s
     let stride = rounds.len().div_ceil(MAX_ROUNDS);
     let is_shown = |&n: &usize| n == 0 || (n + 1) % stride == 0 || n + 1 == rounds.len();
     let shown = (0..rounds.len()).filter(is_shown).collect_vec();
+    let uses_link = rounds.iter().any(|round| round.link().received_bytes > 0);
     html! {
         section {
             h2 { "Rounds" }
             div.scroll { table {
                 thead { tr {
                     th { "round" } th { "time" } th { "workers" } th { "samples" }
+                    @if uses_link { th { "sent" } th { "received" } th { "time on the link" } }
                     @for name in names { th { (format::name(name)) } }
                 } }
                 tbody { @for (round, means) in shown.iter().map(|&n| (&rounds[n], &means[n])) { tr {
@@ -152,6 +154,12 @@ fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&s
                     td { (format_duration(round.ended.since(round.started))) }
                     td { (round.work.len()) }
                     td { (round.samples()) }
+                    @if uses_link {
+                        @let link = round.link();
+                        td { (format::bytes(link.sent_bytes)) }
+                        td { (format::bytes(link.received_bytes)) }
+                        td { (format_duration(link.time)) }
+                    }
                     @for name in names { (metric_cell(job, means, name)) }
                 } } }
             } }

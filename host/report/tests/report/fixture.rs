@@ -86,7 +86,8 @@ impl Run {
         workers: impl IntoIterator<Item = (u32, Metrics)>,
     ) {
         self.job.training.committed += 1;
-        let work = |metrics| Work { samples: 320, steps: 10, seconds: 1.0, metrics };
+        let work =
+            |metrics| Work { samples: 320, steps: 10, seconds: 1.0, metrics, ..Work::default() };
         self.rounds.push(Round {
             number: self.job.training.committed,
             started: Timestamp(start),

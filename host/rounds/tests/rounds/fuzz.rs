@@ -69,7 +69,9 @@ fn fuzz_results() {
         )
     };
     // Each sample is a header, followed by a line with the values of its data.
-    let samples = [header("F32", 4, 16) + "\n1 2 3 4", header("U8", 8, 8) + "\n0.5 1"];
+    let packed = header("U8", 8, 8)
+        .replace(r#""w""#, r#""__metadata__": {"__encodings__": "p"}, "__differences__""#);
+    let samples = [header("F32", 4, 16) + "\n1 2 3 4", packed + "\n0.5 1"];
     fuzz::run(1000, &samples, |input| {
         let text = String::from_utf8_lossy(input);
         let (header, values) = text.split_once('\n').unwrap_or_default();
@@ -86,7 +88,7 @@ fn fuzz_results() {
                 divergence: Some(Default::default()),
                 ..RoundOptions::default()
             };
-            let advanced = advance(&base, &results, &rules, &next);
+            let advanced = advance(&base, &results, &rules, &next, drop).and_then(|it| it.commit());
             if is_accepted(advanced) && next.weights.exists() {
                 let values = crate::fixtures::Contents::load(&next.weights).tensors["w"].values();
                 assert!(values.iter().all(|value| value.is_finite()), "{values:?}");

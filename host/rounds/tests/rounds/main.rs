@@ -10,3 +10,4 @@ mod fixtures;
 mod fuzz;
 mod names;
 mod round;
+mod streaming;

@@ -24,7 +24,10 @@ impl Job {
     pub fn round(&mut self, results: &[(Contents, f64)]) -> RoundOutcome {
         let next = new_model_paths(&self.folder);
         let outcome =
-            advance(&self.model, &self.folder.contributions(results), &self.rules, &next).unwrap();
+            advance(&self.model, &self.folder.contributions(results), &self.rules, &next, drop)
+                .unwrap()
+                .commit()
+                .unwrap();
         assert_eq!(outcome.averaged + outcome.left_out.len(), results.len());
         for (_, reason) in &outcome.left_out {
             assert!(!reason.contains(self.folder.path().to_str().unwrap()), "{reason}");
@@ -48,7 +51,7 @@ impl Job {
     }
 }
 
-fn new_model_paths(folder: &TempFolder) -> ModelFiles {
+pub fn new_model_paths(folder: &TempFolder) -> ModelFiles {
     ModelFiles {
         weights: folder.new_path(),
         residual: folder.new_path(),
@@ -204,7 +207,7 @@ fn a_damaged_residual_is_an_error_and_is_not_blamed_on_a_result() {
         model.residual = folder.write(&single_tensor(f32s(residual)).serialize());
         let results = folder.contributions(&[(input.clone(), 1.0)]);
         assert_contains(
-            advance(&model, &results, &RoundOptions::default(), &model).unwrap_err(),
+            advance(&model, &results, &RoundOptions::default(), &model, drop).err().unwrap(),
             message,
         );
         assert_eq!(folder.count(), 3);

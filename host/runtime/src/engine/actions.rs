@@ -9,7 +9,7 @@ use super::{controller::Controller, job_files::JobFiles, member_tasks::MemberTas
 use crate::{
     debug_log,
     launch::Planner,
-    member::{MemberRecord, MemberRunner, RoundRequest, RunnerFactory},
+    member::{MemberRecord, MemberRunner, RunnerFactory},
     reports::ReportSender,
     tasks::{DaemonTasks, Panic, TaskGroup},
 };
@@ -70,6 +70,7 @@ impl ActionDispatcher {
         // A finalized job has left the scheduler by now, but its last actions needed its record.
         for id in finalized {
             self.records.remove(&id);
+            self.job_files.forget(id);
         }
     }
 
@@ -126,12 +127,7 @@ impl ActionDispatcher {
                 self.clean_up_tasks.spawn(runner.discard(), Panic::log);
             }
             Action::WorkerCommand(id, command) => {
-                let request = RoundRequest {
-                    command,
-                    models: self.job_files.models(&job),
-                    committed: job.training.committed,
-                    is_counted: job.training.counted.contains(&id.index),
-                };
+                let request = self.job_files.round_request(job, id, command);
                 self.member_tasks.send_round_request(id, request)?;
             }
             Action::Average { round, results, steps, .. } => {

@@ -223,14 +223,18 @@ impl Controller {
         Ok(ids)
     }
 
-    pub fn resume(&mut self, ids: &[JobId], credentials: SessionCredentials) -> Result<()> {
+    pub fn resume(
+        &mut self,
+        ids: &[JobId],
+        rounds: Option<u32>,
+        credentials: SessionCredentials,
+    ) -> Result<()> {
         let store = self.store.clone();
         for &id in ids {
-            let Some(job) = store.job(id)?.filter(|job| job.state() != State::Succeeded) else {
-                continue;
-            };
+            let is_wanted = |job: &Job| rounds.is_some() || job.state() != State::Succeeded;
+            let Some(job) = store.job(id)?.filter(is_wanted) else { continue };
             self.wake_candidates([&*job.spec]);
-            self.scheduler.resume(job, |id| stored_state(&store, id));
+            self.scheduler.resume(job, rounds, |id| stored_state(&store, id));
         }
         self.add_credentials(credentials);
         self.adopt(ids);

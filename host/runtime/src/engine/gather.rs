@@ -12,7 +12,7 @@ use crate::{JobFolder, endings};
 /// safe to repeat.
 pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Result<()> {
     if job.training.committed > 0 {
-        folder.models(job).save(job.training.committed, &folder.saved_model())?;
+        folder.models(job).save(job.training.committed)?;
     }
     let outputs = folder.outputs(job);
     fs::create_dir_all(&outputs).with_context(|| format!("cannot create {}", outputs.display()))?;

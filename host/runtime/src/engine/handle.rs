@@ -129,9 +129,16 @@ impl EngineHandle {
         self.request(ReplyTime::AfterPolicies, submit).await?
     }
 
-    /// Queues again those of `ids` that failed or were cancelled.
-    pub async fn resume(&self, ids: Vec<JobId>, credentials: SessionCredentials) -> Result<()> {
-        let resume = move |controller: &mut Controller| controller.resume(&ids, credentials);
+    /// Queues again those of `ids` that failed or were cancelled. With `rounds`, it extends
+    /// local-SGD jobs to that many rounds, whichever way they ended.
+    pub async fn resume(
+        &self,
+        ids: Vec<JobId>,
+        rounds: Option<u32>,
+        credentials: SessionCredentials,
+    ) -> Result<()> {
+        let resume =
+            move |controller: &mut Controller| controller.resume(&ids, rounds, credentials);
         self.request(ReplyTime::AfterPolicies, resume).await?
     }
 

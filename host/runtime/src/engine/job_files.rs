@@ -1,14 +1,19 @@
 //! Carries out the actions on a job's files on the host, away from the engine's thread.
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use anyhow::Result;
-use schedhost_core::{Input, Job, JobId, MemberId};
+use schedhost_core::{Input, Job, JobId, MemberId, WorkerCommand};
+use schedhost_rounds::WeightsFile;
 
 use super::gather::gather;
 use crate::{
     StateFolder, debug_log,
-    models::Models,
+    member::RoundRequest,
+    models::{ModelCache, Models, RoundResult, RoundStream},
     reports::ReportSender,
     tasks::{Panic, TaskGroup},
 };
@@ -17,19 +22,43 @@ pub(super) struct JobFiles {
     state: StateFolder,
     tasks: TaskGroup,
     reports: ReportSender,
+    /// What the workers of each running local-SGD job share.
+    caches: HashMap<JobId, Arc<ModelCache>>,
+    /// The round that each job's workers are training in.
+    streams: HashMap<JobId, Arc<RoundStream>>,
 }
 
 impl JobFiles {
     pub fn new(state: StateFolder, tasks: TaskGroup, reports: ReportSender) -> Self {
-        Self { state, tasks, reports }
+        Self { state, tasks, reports, caches: HashMap::new(), streams: HashMap::new() }
     }
 
-    pub fn models(&self, job: &Job) -> Models {
+    fn models(&self, job: &Job) -> Models {
         self.state.job(job.id).models(job)
     }
 
+    pub fn round_request(
+        &mut self,
+        job: Arc<Job>,
+        member: MemberId,
+        command: WorkerCommand,
+    ) -> RoundRequest {
+        let models = self.models(&job);
+        let new_cache = || ModelCache::new(models.folder.clone()).into();
+        let cache = self.caches.entry(job.id).or_insert_with(new_cache).clone();
+        let seat = match command {
+            WorkerCommand::Train { round, .. } => {
+                let new_stream = || RoundStream::new(round, models.clone());
+                let stream = self.streams.entry(job.id).or_insert_with(new_stream);
+                Some(stream.seat(member, job.members[member.index].slot()))
+            }
+            _ => None,
+        };
+        RoundRequest { member, command, job, models, cache, seat }
+    }
+
     pub fn average(
-        &self,
+        &mut self,
         job: &Job,
         round: u32,
         results: Vec<(MemberId, u64)>,
@@ -38,8 +67,18 @@ impl JobFiles {
         let id = job.id;
         let models = self.models(job);
         let reports = self.reports.clone();
+        let stream = self.streams.remove(&id);
+        let results = Vec::from_iter(results.into_iter().map(|(member, samples)| RoundResult {
+            member,
+            samples,
+            steps: steps.get(&member).copied().unwrap_or(0),
+        }));
         let average = move || {
-            let averaged = models.average(round, &results, &steps)?;
+            let pending = match stream.and_then(|stream| stream.take_average(&results)) {
+                Some(pending) => pending,
+                None => models.average(round, &results, |_, path| WeightsFile::open(path), drop)?,
+            };
+            let averaged = models.commit(round, &results, pending)?;
             for warning in averaged.warnings {
                 reports.warn(id, warning);
             }
@@ -48,12 +87,20 @@ impl JobFiles {
         self.start(id, average, move |left_out| Input::Averaged { job: id, round, left_out });
     }
 
-    pub fn gather(&self, job: Arc<Job>) {
+    /// Gathers the results of an attempt that has ended.
+    pub fn gather(&mut self, job: Arc<Job>) {
         let id = job.id;
+        self.forget(id);
         let folder = self.state.job(id);
         let reports = self.reports.clone();
         let work = move || gather(&job, &folder, |text| reports.warn(id, text));
         self.start(id, work, move |outcome| Input::Gathered(id, outcome));
+    }
+
+    /// Drops what the workers of a job's attempt shared.
+    pub fn forget(&mut self, id: JobId) {
+        self.caches.remove(&id);
+        self.streams.remove(&id);
     }
 
     pub fn delete_model(&self, job: &Job, round: u32) {
@@ -63,8 +110,9 @@ impl JobFiles {
 
     /// Deletes the models of all rounds. The job's saved model is kept.
     pub fn delete_round_models(&self, job: &Job) {
-        let folder = self.models(job).folder;
-        self.tasks.spawn_blocking(move || fs::remove_dir_all(folder).ok(), Panic::log_if_any);
+        let models = self.models(job);
+        let round = job.training.committed;
+        self.tasks.spawn_blocking(move || models.remove_all(round), Panic::log_if_any);
     }
 
     /// Starts `work`, and reports its outcome as an input. A panic counts as a failure.

@@ -2,7 +2,10 @@
 
 mod reader;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 pub(super) use reader::Exiting;
 use reader::{Message, Reader, Summary};
 use schedhost_core::{Frozen, Input, Metrics, Phase, Timestamp, Work};
@@ -12,13 +15,20 @@ use tokio::sync::watch;
 use super::{record::MemberRecord, reporter::Reporter};
 use crate::now;
 
+/// The version of the format of difference files. A worker's agent writes them, and it may be that
+/// of another release.
+const DIFFERENCES_VERSION: u32 = 2;
+
 /// Reads one process's messages, and keeps the latest of each kind.
 pub(super) struct Inbox {
     record: MemberRecord,
     process_index: usize,
     reporter: Reporter,
+    /// The hashes of the worker's initial weights, until they are used.
+    initial_hashes: Mutex<BTreeMap<String, String>>,
+    is_incompatible: watch::Sender<bool>,
     has_shared: watch::Sender<bool>,
-    /// The round whose update left the worker with weights that differ from the host's.
+    /// The round whose model the worker could not make from the part that it was sent.
     checksum_mismatch: watch::Sender<Option<u32>>,
     trained: watch::Sender<Option<Trained>>,
     metrics: watch::Sender<Metrics>,
@@ -38,6 +48,8 @@ impl Inbox {
             record,
             process_index,
             reporter,
+            initial_hashes: Mutex::default(),
+            is_incompatible: watch::Sender::default(),
             has_shared: watch::Sender::default(),
             checksum_mismatch: watch::Sender::default(),
             trained: watch::Sender::default(),
@@ -63,12 +75,22 @@ impl Inbox {
         }
     }
 
+    /// Returns the hashes of the worker's weights, if it has not been sent any model since.
+    pub fn take_initial_hashes(&self) -> BTreeMap<String, String> {
+        std::mem::take(&mut self.initial_hashes.lock())
+    }
+
+    /// Waits until the worker turns out to pack its differences in another format than the host.
+    pub async fn wait_until_incompatible(&self) {
+        self.is_incompatible.subscribe().wait_for(|&it| it).await.ok();
+    }
+
     /// Waits until the worker has written its initial weights.
     pub async fn wait_until_shared(&self) {
         self.has_shared.subscribe().wait_for(|&has_shared| has_shared).await.ok();
     }
 
-    /// Waits until the worker says that the update of `round` gave it the wrong weights.
+    /// Waits until the worker says that it needs the whole model of `round`.
     pub async fn wait_for_checksum_mismatch(&self, round: u32) {
         self.checksum_mismatch.subscribe().wait_for(|&update| update == Some(round)).await.ok();
     }
@@ -112,11 +134,18 @@ impl Inbox {
 
     fn handle(&self, message: Message, exiting: &mut Option<Exiting>) -> Result<()> {
         match message {
-            Message::Ready { frozen, frozen_bytes, buffers, .. } => {
+            Message::Ready { frozen, frozen_bytes, buffers, trained, differences, .. } => {
                 ensure!(
                     self.process_index == 0,
                     "only a member's first process can take part in rounds"
                 );
+                let compresses =
+                    self.record.spec().local_sgd.is_some_and(|it| it.compress.is_some());
+                if compresses && differences != DIFFERENCES_VERSION {
+                    self.is_incompatible.send_replace(true);
+                    return Ok(());
+                }
+                *self.initial_hashes.lock() = trained;
                 if !self.record.member().joined {
                     self.reporter.span(Phase::Setup, None, self.record.launched(), now());
                 }
@@ -138,14 +167,16 @@ impl Inbox {
                 let withdrawn = names.into_iter().map(|name| (name, f64::NAN));
                 self.metrics.send_modify(|known| known.extend(withdrawn));
             }
-            Message::Report { metrics } => self.metrics.send_modify(|known| known.extend(metrics)),
+            Message::Report { metrics, .. } => {
+                self.metrics.send_modify(|known| known.extend(metrics))
+            }
         }
         Ok(())
     }
 
     fn keep_result(&self, summary: Summary) {
-        let Summary { round, samples, steps, seconds, metrics, .. } = summary;
-        let work = Work { samples, steps, seconds, metrics };
+        let Summary { round, samples, steps, seconds, metrics, schedule, .. } = summary;
+        let work = Work { samples, steps, seconds, metrics, schedule, ..Work::default() };
         self.trained.send_replace(Some(Trained { round, work, received_at: now() }));
     }
 }

@@ -120,7 +120,10 @@ impl Preparer<'_> {
             variables.push(("SCHEDHOST_GIT_COMMIT", revision.commit.clone()));
             variables.push(("SCHEDHOST_GIT_DIRTY", u8::from(revision.dirty).to_string()));
         }
-        variables.extend(spec.local_sgd.map(|sgd| ("SCHEDHOST_ROUNDS", sgd.rounds.to_string())));
+        if let Some(sgd) = spec.local_sgd {
+            variables.push(("SCHEDHOST_ROUNDS", sgd.rounds.to_string()));
+            variables.extend(sgd.local_steps.map(|it| ("SCHEDHOST_LOCAL_STEPS", it.to_string())));
+        }
         variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }

@@ -93,7 +93,7 @@ impl JobFolder {
     }
 
     pub(crate) fn models(&self, job: &Job) -> Models {
-        Models::new(self.0.join("rounds"), job)
+        Models::new(self.0.join("rounds"), self.saved_model(), job)
     }
 
     /// Returns the saved model of a job that has ended, or the last round's model of a running job.

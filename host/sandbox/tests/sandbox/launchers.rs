@@ -196,11 +196,25 @@ fn a_gang_launcher_says_why_it_cannot_launch() {
         let ranks = launch("torch-env", json!({}), &gang).unwrap();
         for (answer, remedy) in [
             (launch(name, json!({}), &unreachable), "set `address` in [machines.m0]"),
-            (launch(name, json!({}), &allocation(with_rounds(1), &[0])), "or the rounds"),
             (revise(name, json!({}), &gang, ranks), "put it first among the launchers"),
         ] {
             let message = answer.unwrap_err().to_string();
             assert!(message.ends_with(remedy), "{message}");
         }
+    }
+    for name in ["torch-env", "mpi"] {
+        let refusal = launch(name, json!({}), &allocation(with_rounds(1), &[0])).unwrap_err();
+        assert!(refusal.to_string().ends_with("or the rounds"), "{refusal}");
+    }
+}
+
+#[test]
+fn torchrun_makes_each_local_sgd_worker_a_group_of_its_own() {
+    let plan = launch("torchrun", json!({}), &allocation(with_rounds(2), &[2, 3])).unwrap();
+    assert!(!plan.needs_peers);
+    for (process, count) in plan.processes.iter().zip([2, 3]) {
+        let options =
+            format!("--nnodes=1 --nproc_per_node={count} --node_rank=0 --master_addr=127.0.0.1");
+        assert!(process.argv.join(" ").contains(&options), "{:?}", process.argv);
     }
 }

@@ -371,13 +371,13 @@ job_keys! {
                 #[arg(long, value_name = "SHARE")]
                 Option<Amount> => replace,
         }
-        /// With `"bf16"` or `"int8"`, each round [sends the change in the
-        /// weights](../concepts/local-sgd.md#slow-links) in that type, instead of the weights
+        /// With `"bf16"`, `"int8"`, `"int2"` or `"sparse"`, each round [sends the change in the
+        /// weights](../concepts/slow-links.md#compression) in that form, instead of the weights
         /// themselves.
         compress: Option<Compress> {
             default: r#""none""#,
             flag:
-                /// Send each round's changes in this type, instead of the weights themselves
+                /// Send each round's changes in this form, instead of the weights themselves
                 /// [default: none]
                 #[arg(long, value_name = "TYPE")]
                 Option<Compress> => replace,

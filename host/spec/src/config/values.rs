@@ -184,6 +184,8 @@ pub enum Compress {
     None,
     Bf16,
     Int8,
+    Int2,
+    Sparse,
 }
 
 /// A length of time. A bare number is seconds.

@@ -24,6 +24,8 @@ pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, KeyProblem> {
         Compress::None => None,
         Compress::Bf16 => Some(Compression::Bf16),
         Compress::Int8 => Some(Compression::Int8),
+        Compress::Int2 => Some(Compression::Int2),
+        Compress::Sparse => Some(Compression::Sparse),
     });
     let dependents = [
         ("local_steps", job.local_steps.is_some(), "`rounds`", rounds.is_some()),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use schedhost_core as domain;
 
-use super::{Record, Timestamp, member::MemberId, reason::Reason};
+use super::{Record, Timestamp, member::MemberId, reason::Reason, spec::Compression};
 
 record! {
     struct Event for domain::Event {
@@ -41,6 +41,7 @@ record! {
         WorkerFailed { reason: Reason, is_replaced: bool },
         WorkerEvicted { index: u32 },
         FrozenTensorsNotSaved { count: usize },
+        SlowLink(advice: LinkAdvice),
         ResultLeftOut { round: u32, worker: String, why: String },
         ExternalSubmitted { title: String },
         ExternalWaiting { title: String, detail: String },
@@ -103,5 +104,27 @@ record! {
         steps: u64,
         seconds: f64,
         metrics: BTreeMap<String, f64>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        schedule: Option<String>,
+        #[serde(default)]
+        link: LinkUse,
+    }
+}
+
+record! {
+    #[derive(Default)]
+    struct LinkUse for domain::LinkUse {
+        sent_bytes: u64,
+        received_bytes: u64,
+        time: Duration,
+    }
+}
+
+record! {
+    struct LinkAdvice for domain::LinkAdvice {
+        link_time: Duration,
+        training_time: Duration,
+        compress: Option<Compression>,
+        overlap: bool,
     }
 }

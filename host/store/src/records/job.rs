@@ -107,6 +107,9 @@ record! {
         leader: Option<MemberId>,
         #[serde(default)]
         stopped_early: bool,
+        #[serde(default)]
+        steps: u64,
+        schedule: Option<String>,
     }
 }
 

@@ -211,6 +211,8 @@ record! {
     enum Compression for domain::Compression {
         Bf16,
         Int8,
+        Int2,
+        Sparse,
     }
 }
 

@@ -53,7 +53,7 @@ fn a_job_is_unfinalized_until_it_ends_and_again_once_resumed() {
     scheduler.signal(JobId(3), Signal::Term, "enough");
     assert_eq!(unfinalized(&mut scheduler), [1, 2]);
     assert_eq!(store.last_job_id().unwrap(), 3);
-    scheduler.resume(store.job(JobId(3)).unwrap().unwrap(), |_| None);
+    scheduler.resume(store.job(JobId(3)).unwrap().unwrap(), None, |_| None);
     assert_eq!(unfinalized(&mut scheduler), [1, 2, 3]);
 }
 

@@ -15,6 +15,10 @@ impl Launcher for Plain {
                 let threads = member.machine_cpus / 1000 / member.sharers;
                 process.default_env("OMP_NUM_THREADS", threads.max(1));
             }
+            // Workers on one machine that start torchrun themselves would all take its default port.
+            if launch.local_sgd && let Ok(port) = member.free_port() {
+                process.default_env("PET_MASTER_PORT", port);
+            }
         }
         Ok(plan)
     }

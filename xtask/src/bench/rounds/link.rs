@@ -1,5 +1,7 @@
 //! Measures what `compress` and `overlap` gain on a slow link, and what they cost in accuracy.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use schedhost_test_support::{relay::Relay, sshd::Sshd};
 
@@ -17,6 +19,9 @@ use crate::{
 
 const WORKERS: usize = 4;
 const MEGABYTES: u64 = 25;
+/// The rates of a link in Mbit/s, from the host and to it.
+const OFFICE_LINK: [f64; 2] = [200.0, 200.0];
+const HOME_LINK: [f64; 2] = [20.0, 200.0];
 const COMPRESS_AND_OVERLAP: &str = "--compress int8 --overlap";
 
 /// Measures a round's bytes in both directions, as a relay counts them over rounds two and three.
@@ -30,7 +35,9 @@ pub fn bytes(harness: &mut Harness) -> Result<()> {
     let total = || relays.iter().map(|relay| relay.bytes_up() + relay.bytes_down()).sum::<u64>();
     let job_bytes = |rounds: u32, compress: &str| {
         let before = total();
-        sgd_job.run(&format!("--rounds {rounds} --compress {compress}")).map(|_| total() - before)
+        sgd_job
+            .run(&format!("--rounds {rounds} --compress {compress} --env LOSSY=1"))
+            .map(|_| total() - before)
     };
     let round_bytes = |compress| {
         anyhow::Ok(Figure::Bytes((job_bytes(3, compress)? - job_bytes(1, compress)?) / 2))
@@ -38,10 +45,24 @@ pub fn bytes(harness: &mut Harness) -> Result<()> {
     // A machine's first job also uploads schedhost's own files, so that job is not measured.
     job_bytes(1, "int8")?;
     let whole = ("whole weights", round_bytes("none")?);
-    for (compress, least) in [("bf16", 1.9), ("int8", 3.8)] {
+    for (compress, least) in [("bf16", 1.9), ("int8", 3.8), ("int2", 15.0), ("sparse", 50.0)] {
         let work = format!("Bytes in a round of {WORKERS} x {MEGABYTES} MB, {compress}");
         harness.record(Row::new(work, round_bytes(compress)?, whole, Target::TimesLess(least)));
     }
+    Ok(())
+}
+
+/// Compares a round on a slow link with the time that its bytes take in one direction. Without
+/// streaming, the round would take twice that.
+pub fn streaming(harness: &mut Harness) -> Result<()> {
+    let servers = servers(WORKERS);
+    let locations = shaped(&servers, OFFICE_LINK)?;
+    let sgd_job = SgdJob::with_idle_workers(&harness.binary()?, &locations, MEGABYTES, 0.0)?;
+    let round = Duration::from_secs_f64(sgd_job.run("--rounds 4")?.get("round_seconds")?);
+    let one_way = Duration::from_secs_f64((WORKERS as u64 * MEGABYTES * 8) as f64 / OFFICE_LINK[0]);
+    let work = format!("A round of {WORKERS} x {MEGABYTES} MB on a slow link");
+    let one_way = ("one direction", Figure::Time(one_way));
+    harness.record(Row::new(work, Figure::Time(round), one_way, Target::AtMost(1.25)));
     Ok(())
 }
 
@@ -49,21 +70,15 @@ pub fn bytes(harness: &mut Harness) -> Result<()> {
 /// until it holds the final model.
 pub fn training_share(harness: &mut Harness) -> Result<()> {
     let servers = servers(WORKERS);
-    let sgd_job =
-        SgdJob::with_idle_workers(&harness.binary()?, &shaped(&servers)?, MEGABYTES, 0.1)?;
-    let share = |flags: &str| {
-        let metrics = sgd_job.run(&format!("--local-steps 100 {flags}"))?;
-        let mut shares = (0..WORKERS).map(|rank| metrics.get(&format!("share_{rank}")));
-        shares.try_fold(100.0, |least: f64, share| share.map(|share| least.min(share * 100.0)))
-    };
-    // Without overlap every round is like every other, so two tell as much as ten.
-    for flags in ["--compress none", "--compress int8"] {
-        eprintln!("Time in training with {flags}: {:.1} %", share(&format!("--rounds 2 {flags}"))?);
-    }
-    let ours = Figure::Of(share(&format!("--rounds 10 {COMPRESS_AND_OVERLAP}"))?, "%");
-    let work = "Time in training on a slow link";
+    let locations = shaped(&servers, HOME_LINK)?;
+    let sgd_job = SgdJob::with_idle_workers(&harness.binary()?, &locations, 100, 0.1)?;
+    let metrics =
+        sgd_job.run("--rounds 10 --local-steps 100 --compress sparse --overlap --env LOSSY=1")?;
+    let mut shares = (0..WORKERS).map(|rank| metrics.get(&format!("share_{rank}")));
+    let share = shares.try_fold(1.0, |least: f64, share| share.map(|share| least.min(share)))?;
+    let work = format!("Time in training, {WORKERS} x 100 MB through a home link");
     let least = ("least", Figure::Of(95.0, "%"));
-    harness.record(Row::new(work, ours, least, Target::AtLeast(1.0)));
+    harness.record(Row::new(work, Figure::Of(share * 100.0, "%"), least, Target::AtLeast(1.0)));
     Ok(())
 }
 
@@ -76,8 +91,9 @@ pub fn accuracy(harness: &mut Harness) -> Result<()> {
          env = {{ MNIST_DIR = {:?}, OMP_NUM_THREADS = '1' }}",
         test::FASHION_MNIST
     );
-    let script = "examples/mnist/jobs/mnist.py";
-    let sgd_job = SgdJob::new(&harness.binary()?, &shaped(&servers)?, &torch, script, &job)?;
+    let files = ["examples/mnist/jobs/mnist.py"];
+    let locations = shaped(&servers, OFFICE_LINK)?;
+    let sgd_job = SgdJob::new(&harness.binary()?, &locations, &torch, &files, &job)?;
     let error =
         |flags| sgd_job.run(flags)?.get("accuracy").map(|accuracy| 100.0 * (1.0 - accuracy));
     let plain = error("")?;
@@ -91,7 +107,7 @@ pub fn accuracy(harness: &mut Harness) -> Result<()> {
     Ok(())
 }
 
-fn shaped(servers: &[Sshd]) -> Result<Vec<Location<'_>>> {
-    let shaper = Shaper::default();
+fn shaped(servers: &[Sshd], rates: [f64; 2]) -> Result<Vec<Location<'_>>> {
+    let shaper = Shaper::new(rates);
     servers.iter().map(|server| Ok(Location::Remote(server, shaper.to(server.port())?))).collect()
 }

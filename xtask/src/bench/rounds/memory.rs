@@ -12,6 +12,7 @@ use crate::bench::{
 
 /// The limit is the same for any number of workers, because memory must not grow with it.
 const LIMIT_MEGABYTES: u64 = 150;
+const LARGE_MODEL_LIMIT_MEGABYTES: u64 = 500;
 const LARGE_MODEL_MEGABYTES: u64 = 4320;
 
 #[derive(clap::Parser)]
@@ -32,10 +33,23 @@ pub fn many_workers(harness: &mut Harness, options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Measures peak memory with a model over 4 GiB. This benchmark needs 26 GB of disk.
+/// Measures peak memory with a tensor over 4 GiB, and with two workers of a billion parameters.
+/// This benchmark needs 50 GB of disk and 20 GB of memory.
 pub fn large_model(harness: &mut Harness) -> Result<()> {
-    let limit = 3 * LARGE_MODEL_MEGABYTES + 200;
-    measure(harness, &[Location::at(&servers(1)[0])], LARGE_MODEL_MEGABYTES, "--rounds 1", limit)
+    let limit = LARGE_MODEL_LIMIT_MEGABYTES;
+    measure(harness, &[Location::at(&servers(1)[0])], LARGE_MODEL_MEGABYTES, "--rounds 1", limit)?;
+    let sparse = "--rounds 2 --compress sparse --env DTYPE=float16 --env LOSSY=1";
+    for (megabytes, flags) in [(4000, "--rounds 2"), (2000, sparse)] {
+        let servers = servers(2);
+        measure(
+            harness,
+            &Vec::from_iter(servers.iter().map(Location::at)),
+            megabytes,
+            flags,
+            limit,
+        )?;
+    }
+    Ok(())
 }
 
 fn measure(
@@ -47,7 +61,8 @@ fn measure(
 ) -> Result<()> {
     let sgd_job = SgdJob::with_idle_workers(&harness.binary()?, locations, megabytes, 0.0)?;
     let scheduler = sgd_job.project.serve()?;
-    sgd_job.run(flags)?;
+    let seconds = sgd_job.run(flags)?.get("round_seconds")?;
+    eprintln!("A round of {} x {megabytes} MB with {flags}: {seconds:.1} s", locations.len());
     let peak = peak_bytes(scheduler.id())?;
 
     let work = format!("Peak host memory, {} x {megabytes} MB over SSH", locations.len());

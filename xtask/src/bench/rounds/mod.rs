@@ -3,6 +3,7 @@
 mod channels;
 pub mod link;
 pub mod memory;
+pub mod quality;
 mod sgd_job;
 mod shaper;
 pub mod speed;

@@ -1,10 +1,6 @@
 //! A local-SGD job with a machine for each worker.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use schedhost_test_support::sshd::Sshd;
@@ -43,24 +39,24 @@ impl SgdJob {
         step: f64,
     ) -> Result<Self> {
         // The largest model is one tensor, so that even offsets within a tensor pass 4 GiB.
-        let tensors = if megabytes > 4000 { 1 } else { 100 };
+        let tensors = if megabytes > 4200 { 1 } else { 100 };
         let job = format!("command = 'exec python idler.py {megabytes} {tensors} {step}'");
         Self::new(
             binary,
             locations,
             &tools::venv("numpy", &["numpy"])?,
-            "tests/bench/idler.py",
+            &["tests/bench/idler.py"],
             &job,
         )
     }
 
-    /// Creates a job from the TOML keys in `job`. `script` is a file of the repository, which is
+    /// Creates a job from the TOML keys in `job`. `files` belong to the repository, and are
     /// copied into the project.
     pub fn new(
         binary: &Path,
         locations: &[Location],
         python: &Path,
-        script: &str,
+        files: &[&str],
         job: &str,
     ) -> Result<Self> {
         let activate = format!("export PATH=\"{}/bin:$PATH\"", python.display());
@@ -86,9 +82,10 @@ impl SgdJob {
             config += &format!("[machines.here]\nlocal = true\ncpus = {local}\n");
         }
         let project = Project::new(binary, &config)?;
-        let script = PathBuf::from(script);
-        let copy = project.folder().join(script.file_name().context("the script has no name")?);
-        fs::copy(tools::root().join(script), copy)?;
+        for file in files.iter().map(Path::new) {
+            let copy = project.folder().join(file.file_name().context("a file has no name")?);
+            fs::copy(tools::root().join(file), copy)?;
+        }
         Ok(Self { project, workers })
     }
 

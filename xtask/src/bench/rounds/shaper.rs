@@ -10,20 +10,29 @@ use std::{
 
 use parking_lot::Mutex;
 
-const BYTES_PER_SECOND: f64 = 200e6 / 8.0;
 /// The delay in each direction.
 const DELAY: Duration = Duration::from_millis(50);
 const PACKET: usize = 32 << 10;
 
 /// A slow link. All of its connections share its rate, as they would share the host's real link.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Shaper(Arc<[Wire; 2]>);
 
-/// One direction of the link, with the time at which it will have sent all queued bytes.
-#[derive(Default)]
-struct Wire(Mutex<Option<Instant>>);
+/// One direction of the link.
+struct Wire {
+    bytes_per_second: f64,
+    /// When the wire will have sent all the queued bytes.
+    free_at: Mutex<Option<Instant>>,
+}
 
 impl Shaper {
+    /// Creates a link with these rates in Mbit/s, from the host and to it.
+    pub fn new(rates: [f64; 2]) -> Self {
+        let wire =
+            |megabits| Wire { bytes_per_second: megabits * 1e6 / 8.0, free_at: Mutex::default() };
+        Self(Arc::new(rates.map(wire)))
+    }
+
     /// Returns a port that is relayed to `target` for as long as this process runs.
     pub fn to(&self, target: u16) -> io::Result<u16> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
@@ -75,10 +84,10 @@ impl Wire {
 
     /// Reserves the wire for `bytes`, and returns when the first and the last of them are sent.
     fn reserve(&self, bytes: usize) -> (Instant, Instant) {
-        let mut free_at = self.0.lock();
+        let mut free_at = self.free_at.lock();
         let now = Instant::now();
         let first = free_at.map_or(now, |free_at| free_at.max(now));
-        let last = first + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
+        let last = first + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
         *free_at = Some(last);
         (first, last)
     }

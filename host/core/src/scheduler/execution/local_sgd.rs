@@ -5,6 +5,7 @@ use itertools::Itertools;
 use crate::{
     Action, Attempt, Ending, EventKind, Exit, Frozen, Job, LocalSgd, Member, MemberId, Reason,
     Round, Stage, Timestamp, Work,
+    link_advice::LinkWatcher,
     rounds::{Coordinator, RoundOutcome},
     scheduler::{
         job_handle::{JobHandle, Next},
@@ -16,6 +17,7 @@ use crate::{
 pub(in crate::scheduler) struct LocalSgdRun {
     settings: LocalSgd,
     coordinator: Coordinator,
+    link_watcher: LinkWatcher,
 }
 
 /// What caused a worker's failure.
@@ -28,7 +30,7 @@ enum Blame {
 
 impl LocalSgdRun {
     pub fn new(job: &Job, settings: LocalSgd) -> Self {
-        Self { settings, coordinator: Coordinator::new(job) }
+        Self { settings, coordinator: Coordinator::new(job), link_watcher: LinkWatcher::default() }
     }
 
     pub fn is_averaging(&self) -> bool {
@@ -102,15 +104,18 @@ impl LocalSgdRun {
         }
         let name = |id: MemberId| record.members[id.index].to_string();
         let left_out = left_out.into_iter().map(|(id, why)| (name(id), why)).collect_vec();
-        let RoundOutcome::Committed(committed, counted) = outcome else {
+        let RoundOutcome::Committed(mut committed, counted) = outcome else {
             return job.fail(Reason::NoUsableResult { round, left_out });
         };
 
         record.training.counted = counted;
-        commit_round(record, &committed, now);
+        commit_round(record, &mut committed, now);
         self.stop_late_workers(job);
         for (worker, why) in left_out {
             job.add_event(EventKind::ResultLeftOut { round, worker, why });
+        }
+        if let Some(advice) = self.link_watcher.observe(&committed, self.settings) {
+            job.add_event(EventKind::SlowLink(advice));
         }
         let id = job.id;
         job.outbox.add_round(id, committed);
@@ -254,8 +259,13 @@ impl LocalSgdRun {
     }
 }
 
-fn commit_round(job: &mut Job, round: &Round, now: Timestamp) {
+fn commit_round(job: &mut Job, round: &mut Round, now: Timestamp) {
     job.training.committed = round.number;
+    let work = round.work.values_mut().map(|work| (work.steps, work.schedule.take()));
+    if let Some((steps, schedule)) = work.max_by_key(|&(steps, _)| steps) {
+        job.training.steps = job.training.steps.saturating_add(steps);
+        job.training.schedule = schedule;
+    }
     job.metrics.extend(round.metrics());
     let slots = job.active_members().map(Member::slot);
     let contributors = slots.filter(|slot| round.work.contains_key(slot)).collect_vec();

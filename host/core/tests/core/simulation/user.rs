@@ -108,7 +108,7 @@ impl World {
         self.trace(format_args!("! resume job {id}"));
         self.user.receipts.get_mut(&id).unwrap().cancelled = None;
         self.send_request(|scheduler, disk| {
-            scheduler.resume(disk.jobs[&id].clone(), disk.states())
+            scheduler.resume(disk.jobs[&id].clone(), None, disk.states())
         });
     }
 

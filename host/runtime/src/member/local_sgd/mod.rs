@@ -1,6 +1,7 @@
 //! Runs a local-SGD worker: its processes, and the exchange of weights in each round.
 
 mod early_exit;
+mod model_sender;
 mod request;
 mod worker;
 
@@ -8,6 +9,7 @@ use anyhow::Result;
 use early_exit::EarlyExit;
 use futures::future::try_join_all;
 use itertools::Itertools;
+use model_sender::ModelSender;
 pub(crate) use request::RoundRequest;
 use schedhost_core::{Input, Signal};
 use schedhost_fleet::{Status, Workspace};
@@ -39,15 +41,18 @@ impl LocalSgdMember {
         let rounds = async {
             // Only the first process takes part in rounds.
             let Some(inbox) = inboxes.first() else { return Ok(()) };
+            let exchange = &self.workspace.process(0).exchange();
             let protocol = WorkerProtocol {
                 record: &self.record,
-                exchange: self.workspace.process(0).exchange(),
+                exchange,
+                sender: ModelSender::new(&self.record, exchange, inbox, &self.reporter),
                 inbox,
                 early_exit: &early_exit,
                 free_space: &self.free_space,
                 reporter: &self.reporter,
             };
-            protocol.serve(requests).await
+            tokio::try_join!(protocol.serve(requests), self.replace_if_incompatible(inbox))
+                .map(drop)
         };
         let background = async {
             tokio::join!(self.checkpoints.keep_syncing(), self.ports.serve());
@@ -63,6 +68,18 @@ impl LocalSgdMember {
     pub fn report_exit(&self, process: usize, status: &Status) {
         let exit = self.files.describe_exit(process, status);
         self.reporter.input(Input::Exited { member: self.record.id(), process, exit });
+    }
+
+    /// Kills a worker whose differences the host cannot read. It is then replaced like any other.
+    async fn replace_if_incompatible(&self, inbox: &Inbox) -> Result<()> {
+        inbox.wait_until_incompatible().await;
+        self.reporter.warn(format!(
+            "{} has the Python module of another release, which compresses differently, so it is \
+             replaced; if the project has its own copy of the module, remove that",
+            self.record
+        ));
+        self.processes.signal(Signal::Kill).await;
+        Ok(())
     }
 
     async fn run_processes(&self, inboxes: &[Inbox], early_exit: &EarlyExit<'_>) -> Result<()> {

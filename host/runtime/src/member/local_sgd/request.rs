@@ -1,9 +1,11 @@
 //! A worker command from the core, and its form in the worker protocol.
 
-use schedhost_core::{LocalSgd, WorkerCommand};
+use std::sync::Arc;
+
+use schedhost_core::{Job, MemberId, WorkerCommand};
 use serde_json::{Value, json};
 
-use crate::models::Models;
+use crate::models::{ModelCache, Models, Seat};
 
 /// The form in which a model is sent to a worker.
 #[derive(Clone, Copy, PartialEq)]
@@ -11,27 +13,46 @@ pub(super) enum Transfer {
     Weights,
     /// The compressed difference from the previous model.
     Update,
+    /// The tensors that differ from the worker's initial weights.
+    Differing,
+}
+
+impl Transfer {
+    /// Returns the name of the file in the worker's exchange folder.
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Weights => "weights.safetensors",
+            Self::Update => "update.safetensors",
+            Self::Differing => "differing.safetensors",
+        }
+    }
 }
 
 pub(crate) struct RoundRequest {
+    pub member: MemberId,
     pub command: WorkerCommand,
+    /// The job's record as of the command.
+    pub job: Arc<Job>,
     pub models: Models,
-    /// The round whose model the worker is to load.
-    pub committed: u32,
-    /// Whether the worker's own result is part of that model. If so, the worker has the previous
-    /// model.
-    pub is_counted: bool,
+    pub cache: Arc<ModelCache>,
+    /// The worker's part in streaming the round, if the command is to train.
+    pub seat: Option<Seat>,
 }
 
 impl RoundRequest {
-    /// Returns the smallest form in which the worker can be sent the model.
-    pub(super) fn transfer(&self) -> Transfer {
-        let can_update = self.is_counted && self.models.codec.is_some();
-        if can_update { Transfer::Update } else { Transfer::Weights }
+    /// Returns the round whose model the worker is to load.
+    pub(super) fn committed(&self) -> u32 {
+        self.job.training.committed
+    }
+
+    /// Returns whether the worker's own result is part of that model.
+    pub(super) fn is_counted(&self) -> bool {
+        self.job.training.counted.contains(&self.member.index)
     }
 
     /// Returns the command as the JSON that the worker reads.
-    pub(super) fn to_json(&self, sgd: LocalSgd, transfer: Transfer) -> Value {
+    pub(super) fn to_json(&self, transfer: Transfer) -> Value {
+        let sgd = self.job.spec.local_sgd.unwrap_or_default();
         let budget = |parts: u32, seed: u32| {
             let steps = sgd.local_steps.map(|steps| steps.div_ceil(parts.into()));
             let seconds = sgd.round_time.map(|time| (time / parts).as_secs_f64());
@@ -44,6 +65,8 @@ impl RoundRequest {
                 message["type"] = json!("train");
                 message["round"] = json!(round);
                 message["rounds"] = json!(sgd.rounds);
+                message["step"] = json!(self.job.training.steps);
+                message["schedule"] = json!(self.job.training.schedule);
                 message["ahead"] = json!(seed_ahead.map(|seed| budget(1, seed)));
                 (message, patch)
             }
@@ -52,9 +75,10 @@ impl RoundRequest {
             }
         };
         message["patch"] = json!(!patch.is_empty());
-        message["counted"] = json!(self.is_counted);
+        message["counted"] = json!(self.is_counted());
         message["compress"] = json!(sgd.compress);
-        message["update"] = json!((transfer == Transfer::Update).then_some(self.committed));
+        message["update"] = json!((transfer == Transfer::Update).then_some(self.committed()));
+        message["differing"] = json!((transfer == Transfer::Differing).then_some(self.committed()));
         message
     }
 }

@@ -1,20 +1,21 @@
-//! Sends commands and weights to a local-SGD worker, and downloads its results.
+//! Carries out the core's commands for a local-SGD worker, and downloads the worker's results.
 
 use std::{
-    convert::Infallible,
-    fs, io,
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::Result;
-use schedhost_core::{Input, Phase, Work, WorkerCommand};
-use schedhost_fleet::{Attachment, Exchange};
-use schedhost_rounds::WeightsFile;
+use anyhow::{Context, Result};
+use futures::FutureExt;
+use schedhost_core::{Input, LinkUse, Phase, Work, WorkerCommand};
+use schedhost_fleet::Exchange;
+use schedhost_rounds::{ProgressWriter, WeightsFile};
 use tokio::sync::mpsc;
 
 use super::{
     early_exit::{EarlyExit, FinalModel},
+    model_sender::ModelSender,
     request::{RoundRequest, Transfer},
 };
 use crate::{
@@ -31,8 +32,6 @@ const RESULT_MARGIN_BYTES: u64 = 64 << 20;
 /// Says why a worker's weights cannot be used.
 #[derive(Debug, thiserror::Error)]
 enum WeightsError {
-    #[error("it did not answer")]
-    NoAnswer,
     #[error(transparent)]
     Download(#[from] schedhost_fleet::Error),
     #[error("{}", .0.problem())]
@@ -45,7 +44,8 @@ enum WeightsError {
 
 pub(super) struct WorkerProtocol<'a> {
     pub record: &'a MemberRecord,
-    pub exchange: Exchange,
+    pub exchange: &'a Exchange,
+    pub sender: ModelSender<'a>,
     pub inbox: &'a Inbox,
     pub early_exit: &'a EarlyExit<'a>,
     pub free_space: &'a FreeSpace,
@@ -74,10 +74,10 @@ impl WorkerProtocol<'_> {
 
     async fn serve_request(&self, request: &RoundRequest) -> Result<()> {
         let member = self.record.id();
-        fs::create_dir_all(&request.models.folder)?;
+        request.cache.prepare(&request.models, request.committed()).await?;
         match &request.command {
             WorkerCommand::Share { frozen } => {
-                self.exchange.post(&self.command_text(request, Transfer::Weights), None).await?;
+                self.exchange.post(&request.to_json(Transfer::Weights).to_string()).await?;
                 self.inbox.wait_until_shared().await;
                 let began = now();
                 let outcome = self.fetch_initial_weights(&request.models, frozen).await;
@@ -85,102 +85,75 @@ impl WorkerProtocol<'_> {
                 let outcome = outcome.map_err(|error| self.reporter.masked(&error.to_string()));
                 self.reporter.input(Input::Shared(member, outcome));
             }
-            &WorkerCommand::Train { round, ref patch, .. } => {
-                self.send_model_and_command(request, patch, Some(round)).await?;
-                let result = self.wait_for_result(request, round).await?;
-                let result = result.map_err(|error| self.reporter.masked(&error.to_string()));
-                self.reporter.input(Input::Trained { member, round, result });
-            }
+            WorkerCommand::Train { round, patch, .. } => self.train(request, *round, patch).await?,
             WorkerCommand::Finish { patch, .. } => {
                 self.early_exit.set_final_model(FinalModel {
-                    round: request.committed,
-                    weights: request.models.after(request.committed).weights,
-                    is_own_result: request.is_counted && request.models.is_one_result(),
+                    round: request.committed(),
+                    weights: request.models.after(request.committed()).weights,
+                    is_own_result: request.is_counted() && request.models.is_one_result(),
                 });
-                self.send_model_and_command(request, patch, None).await?;
-                match self.resend_weights_on_mismatch(request).await? {}
+                let began = now();
+                self.sender.send(request, patch).await?;
+                self.reporter.span(Phase::Send, None, began, now());
+                match self.sender.resend_on_mismatch(request).await? {}
             }
         }
         Ok(())
     }
 
-    /// Sends the model, and then the command that uses it.
-    async fn send_model_and_command(
-        &self,
-        request: &RoundRequest,
-        patch: &[String],
-        round: Option<u32>,
-    ) -> Result<()> {
+    /// Has the worker train for a round, and reports its result or why that must be left out.
+    async fn train(&self, request: &RoundRequest, round: u32, patch: &[String]) -> Result<()> {
+        let seat = request.seat.as_ref().context("a command to train has no seat in its round")?;
         let began = now();
-        if let Some(frozen) = request.models.frozen().filter(|_| !patch.is_empty()) {
-            let names = patch.to_vec();
-            let path = request.models.of(self.record.id(), "patch");
-            let select = move || {
-                schedhost_rounds::select(&WeightsFile::open(&frozen)?, &names, &path).map(|()| path)
-            };
-            let path = run_blocking(select).await??;
-            self.exchange.put(&path, "patch.safetensors").await?;
-            fs::remove_file(path).ok();
-        }
-        self.send_model(request, request.transfer()).await?;
-        self.reporter.span(Phase::Send, round, began, now());
-        Ok(())
-    }
+        let sent_bytes = self.sender.send(request, patch).await?;
+        let sending_time = now().since(began);
+        self.reporter.span(Phase::Send, Some(round), began, now());
 
-    async fn send_model(&self, request: &RoundRequest, transfer: Transfer) -> Result<()> {
-        let model = request.models.after(request.committed);
-        let (path, name) = match transfer {
-            Transfer::Update => (model.update.as_path(), "update.safetensors"),
-            Transfer::Weights => (model.weights.as_path(), "weights.safetensors"),
+        let mut work = self.wait_for_result(request, round).await?;
+        let arrival = seat.announce(&work);
+        let receive = async {
+            let began = now();
+            let received = self.fetch_result(request, arrival).await?;
+            self.reporter.span(Phase::Receive, Some(round), began, now());
+            let result = received.map(|received_bytes| {
+                if !self.exchange.shares_files() {
+                    let time = sending_time + now().since(began);
+                    work.link = LinkUse { sent_bytes, received_bytes, time };
+                }
+                work
+            });
+            let result = result.map_err(|error| self.reporter.masked(&error.to_string()));
+            self.reporter.input(Input::Trained { member: self.record.id(), round, result });
+            anyhow::Ok(())
         };
-        let attachment = Attachment { path, name, is_awaited: request.is_counted };
-        Ok(self.exchange.post(&self.command_text(request, transfer), Some(attachment)).await?)
+        let send_ahead = self.sender.send_ahead(request, seat).map(Ok);
+        tokio::try_join!(receive, send_ahead).map(drop)
     }
 
-    fn command_text(&self, request: &RoundRequest, transfer: Transfer) -> String {
-        request.to_json(self.record.spec().local_sgd.unwrap_or_default(), transfer).to_string()
-    }
-
-    /// Sends the full weights, once, if the worker reports a checksum mismatch after applying the
-    /// update. This returns only if it fails.
-    async fn resend_weights_on_mismatch(&self, request: &RoundRequest) -> Result<Infallible> {
-        if request.transfer() == Transfer::Update {
-            let round = request.committed;
-            self.inbox.wait_for_checksum_mismatch(round).await;
-            let note = format!(
-                "{} could not reproduce the weights of round {round} from their update, so the \
-                 full weights are sent",
-                self.record
-            );
-            self.reporter.warn(note);
-            self.send_model(request, Transfer::Weights).await?;
-        }
-        std::future::pending().await
-    }
-
-    /// Waits for a round's result and downloads it. The inner error says why the result must be
-    /// left out of the round.
-    async fn wait_for_result(
-        &self,
-        request: &RoundRequest,
-        round: u32,
-    ) -> Result<Result<Work, WeightsError>> {
+    async fn wait_for_result(&self, request: &RoundRequest, round: u32) -> Result<Work> {
         let commanded_at = now();
-        let answer = tokio::select! {
+        let trained = tokio::select! {
             biased;
-            answer = self.inbox.wait_until_trained(round) => answer,
-            failed = self.resend_weights_on_mismatch(request) => match failed? {},
+            answer = self.inbox.wait_until_trained(round) => answer.context("it did not answer")?,
+            failed = self.sender.resend_on_mismatch(request) => match failed? {},
         };
-        let Some(trained) = answer else { return Ok(Err(WeightsError::NoAnswer)) };
         let seconds = Duration::try_from_secs_f64(trained.work.seconds).unwrap_or_default();
         let overlaps = self.record.spec().local_sgd.is_some_and(|sgd| sgd.overlap);
         let earliest =
-            if overlaps && request.is_counted { self.record.launched() } else { commanded_at };
+            if overlaps && request.is_counted() { self.record.launched() } else { commanded_at };
         let start = trained.received_at.before(seconds).max(earliest);
         self.reporter.span(Phase::Train, Some(round), start, trained.received_at);
+        Ok(trained.work)
+    }
 
-        let began = now();
-        let base = WeightsFile::open(&request.models.after(request.committed).weights)?;
+    /// Downloads a round's result, and returns its size. The inner error says why the result must
+    /// be left out of the round.
+    async fn fetch_result(
+        &self,
+        request: &RoundRequest,
+        arrival: ProgressWriter,
+    ) -> Result<Result<u64, WeightsError>> {
+        let base = request.cache.open(&request.models, request.committed())?;
         // A frozen tensor comes with the result once it has changed.
         let frozen = request.models.frozen_names();
         let frozen_bytes =
@@ -189,15 +162,12 @@ impl WorkerProtocol<'_> {
         let limit = base.bytes().saturating_mul(2).saturating_add(margin);
         let path = request.models.of(self.record.id(), "result");
         let codec = request.models.codec;
-        let fetch = || self.exchange.borrow("result.safetensors", &path, limit);
-        let fetched = self
-            .fetch_weights(fetch, &path, move |result| match codec {
-                Some(codec) => result.applied_to(&base, codec).check_result(&base, &frozen),
-                None => result.check_result(&base, &frozen),
-            })
-            .await;
-        self.reporter.span(Phase::Receive, Some(round), began, now());
-        Ok(fetched.map(|()| trained.work))
+        let on_written = |range| arrival.add(range);
+        let fetch = || self.exchange.borrow("result.safetensors", &path, limit, &on_written);
+        let check = move |result: &WeightsFile| {
+            result.as_result(&base, codec, &frozen).map(|_| result.bytes())
+        };
+        Ok(self.fetch_weights(fetch, &path, check).await)
     }
 
     async fn fetch_initial_weights(
@@ -227,12 +197,15 @@ impl WorkerProtocol<'_> {
 
     /// Downloads a file to `path` with `fetch`, and validates it with `check`. The error says why
     /// the file cannot be used.
-    async fn fetch_weights<F: Future<Output = Result<(), schedhost_fleet::Error>>>(
+    async fn fetch_weights<
+        T: Send + 'static,
+        F: Future<Output = Result<(), schedhost_fleet::Error>>,
+    >(
         &self,
         fetch: impl Fn() -> F,
         path: &Path,
-        check: impl FnOnce(&WeightsFile) -> Result<(), schedhost_rounds::Error> + Send + 'static,
-    ) -> Result<(), WeightsError> {
+        check: impl FnOnce(&WeightsFile) -> Result<T, schedhost_rounds::Error> + Send + 'static,
+    ) -> Result<T, WeightsError> {
         self.free_space.retry(fetch).await?;
         let path = path.to_owned();
         Ok(run_blocking(move || check(&WeightsFile::open(&path)?)).await??)

@@ -16,6 +16,7 @@ const MAX_TENSOR_NAME_BYTES: usize = 1024;
 const MAX_METRICS_PER_MESSAGE: usize = 100;
 const MAX_METRIC_NAMES: usize = 1000;
 const MAX_METRIC_NAME_BYTES: usize = 200;
+const MAX_SCHEDULE_BYTES: usize = 16 << 10;
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -25,9 +26,15 @@ pub(super) enum Message {
         frozen: BTreeMap<String, String>,
         frozen_bytes: u64,
         buffers: BTreeSet<String>,
+        /// The hash of each tensor that is not frozen.
+        #[serde(default)]
+        trained: BTreeMap<String, String>,
+        /// The version of the format of difference files.
+        #[serde(default)]
+        differences: u32,
     },
     Shared,
-    /// The worker applied the update of this round, and got other weights than the host has.
+    /// The worker could not make the model of this round from the part that it was sent.
     #[serde(rename = "astray")]
     ChecksumMismatch {
         update: u32,
@@ -39,6 +46,9 @@ pub(super) enum Message {
     Exiting(Exiting),
     Report {
         metrics: Metrics,
+        /// Whether the sender is not the first process of its worker.
+        #[serde(default)]
+        is_secondary: bool,
     },
     Withdraw {
         names: Vec<String>,
@@ -55,6 +65,7 @@ pub(in crate::member) struct Summary {
     pub metrics: Metrics,
     #[serde(default)]
     pub lacks_samples: bool,
+    pub schedule: Option<String>,
 }
 
 /// The message that a program sends when it ends in the middle of a round.
@@ -73,6 +84,8 @@ pub(super) struct Reader {
     partial_line: Vec<u8>,
     was_ready: bool,
     metric_names: BTreeSet<String>,
+    /// The metrics that the worker's first process has reported, which its others cannot change.
+    primary_names: BTreeSet<String>,
 }
 
 impl Reader {
@@ -117,21 +130,34 @@ impl Reader {
                 self.was_ready = true;
             }
             Message::Left { .. } | Message::Exiting(_) if !self.was_ready => return Ok(None),
-            Message::Trained(Summary { metrics, .. })
-            | Message::Left { work: Some(Summary { metrics, .. }) }
-            | Message::Report { metrics } => self.filter_metrics(metrics),
+            Message::Trained(work) | Message::Left { work: Some(work) } => {
+                self.filter_summary(work)
+            }
+            Message::Report { metrics, is_secondary } => {
+                self.filter_metrics(metrics);
+                if *is_secondary {
+                    metrics.retain(|name, _| !self.primary_names.contains(name));
+                } else {
+                    self.primary_names.extend(metrics.keys().cloned());
+                }
+            }
             Message::Exiting(Exiting { work, metrics: names, .. }) => {
                 names.retain(|name| self.metric_names.contains(name));
                 names.sort();
                 names.dedup();
                 if let Some(work) = work {
-                    self.filter_metrics(&mut work.metrics);
+                    self.filter_summary(work);
                 }
             }
             Message::Withdraw { names } => names.retain(|name| self.metric_names.contains(name)),
             _ => {}
         }
         Ok(Some(message))
+    }
+
+    fn filter_summary(&mut self, summary: &mut Summary) {
+        self.filter_metrics(&mut summary.metrics);
+        summary.schedule.take_if(|schedule| !is_valid_name(schedule, MAX_SCHEDULE_BYTES));
     }
 
     fn filter_metrics(&mut self, metrics: &mut Metrics) {
@@ -219,9 +245,9 @@ mod tests {
             );
             let work = messages.into_iter().filter_map(|message| match message {
                 Message::Trained(Summary { samples, steps, seconds, metrics, .. }) => {
-                    Some(Work { samples, steps, seconds, metrics })
+                    Some(Work { samples, steps, seconds, metrics, ..Work::default() })
                 }
-                Message::Report { metrics } => {
+                Message::Report { metrics, .. } => {
                     Some(Work { samples: 1, metrics, ..Work::default() })
                 }
                 _ => None,
@@ -235,6 +261,15 @@ mod tests {
             }
             true
         });
+    }
+
+    #[test]
+    fn a_workers_first_process_has_the_last_word_on_a_metric() {
+        let text = r#"{"type": "report", "metrics": {"a": 1}}
+{"type": "report", "metrics": {"a": 2, "b": 3}, "is_secondary": true}
+"#;
+        let expected = Message::Report { metrics: [("b".into(), 3.0)].into(), is_secondary: true };
+        assert_eq!(read(text.as_bytes(), 1 << 20).unwrap()[1], expected);
     }
 
     #[test]
