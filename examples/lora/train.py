@@ -67,11 +67,12 @@ def main() -> None:
     )
     trainer.train()
 
+    # Under torchrun, the trainer evaluates in all of a worker's processes together.
+    with model.disable_adapter():
+        before = trainer.evaluate()["eval_loss"]
+    after = trainer.evaluate()["eval_loss"]
     if schedhost.is_leader():
         model.save_pretrained("adapter")
-        with model.disable_adapter():
-            before = trainer.evaluate()["eval_loss"]
-        after = trainer.evaluate()["eval_loss"]
         schedhost.report(base_perplexity=math.exp(before), perplexity=math.exp(after))
 
 

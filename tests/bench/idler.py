@@ -19,7 +19,8 @@ size = int(megabytes * 1e6) // np.dtype(dtype).itemsize // tensors
 model = {f"layer{n}": np.zeros(size, dtype) for n in range(tensors)}
 rank = int(os.environ["SCHEDHOST_RANK"])
 change = (np.random.default_rng(rank).uniform(-1, 1, min(size, 1 << 20)) * (rank + 1)).astype(dtype)
-change[0] = rank + 1
+change = np.resize(change, size)
+change[[0, -1]] = rank + 1
 
 starts, training = [], 0.0
 for rnd in schedhost.rounds(model):
@@ -30,16 +31,14 @@ for rnd in schedhost.rounds(model):
         training += time.monotonic() - began
     began = time.monotonic()
     for array in model.values():
-        for first in range(0, size, len(change)):
-            array[first : first + len(change)] += change[: size - first]
+        array += change
     training += time.monotonic() - began
     rnd.report(samples=1)
 starts.append(time.monotonic())
 
 if "LOSSY" not in os.environ:
-    last = (size - 1) // len(change) * len(change)
     expected = rnd.number * (rnd.world_size + 1) / 2
-    np.testing.assert_allclose([it[[0, last]] for it in model.values()], expected, rtol=1e-2)
+    np.testing.assert_allclose([it[[0, -1]] for it in model.values()], expected, rtol=1e-2)
 periods = np.diff(starts).tolist()
 share = {f"share_{rnd.rank}": training / (starts[-1] - starts[0])}
 schedhost.report(round_seconds=statistics.median(periods[1:] or periods), **share)

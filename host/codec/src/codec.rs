@@ -39,8 +39,11 @@ impl Codec {
         }
     }
 
-    pub fn pack(self, values: &[f32]) -> Vec<u8> {
-        let mut packed = vec![0; self.packed_bytes(values.len() as u64) as usize];
+    /// Appends the packed `values` to `output`.
+    pub fn pack(self, values: &[f32], output: &mut Vec<u8>) {
+        let start = output.len();
+        output.resize(start + self.packed_bytes(values.len() as u64) as usize, 0);
+        let packed = &mut output[start..];
         let block = self.block_elements();
         let blocks = values.chunks(block).zip(packed.chunks_mut(self.block_bytes(block)));
         vectorized!(for (values, packed) in blocks {
@@ -51,7 +54,6 @@ impl Codec {
                 Self::Sparse => sparse::pack(values, packed),
             }
         });
-        packed
     }
 
     /// Overwrites `values`. `packed` must have the right length for them, but may hold any bytes.
@@ -82,19 +84,23 @@ impl Codec {
         }
     }
 
-    /// Packs a worker's `changes`, and leaves in them what is to be carried into the next round.
-    pub fn take(self, changes: &mut [f32]) -> Vec<u8> {
+    /// Appends a worker's packed `changes` to `packed`, and leaves in them what is to be carried
+    /// into the next round.
+    pub fn take(self, changes: &mut [f32], packed: &mut Vec<u8>) {
         // A residual that only shrinks would become subnormal, and arithmetic on those is slow.
         const NEGLIGIBLE: f32 = 1e-30;
-        let packed = self.pack(changes);
-        let mut sent = vec![0.0; changes.len()];
-        self.unpack(&packed, &mut sent);
         let share = self.feedback().on_worker;
-        vectorized!(for (change, sent) in changes.iter_mut().zip(&sent) {
-            let residual = (*change - sent) * share;
-            *change = if residual.abs() < NEGLIGIBLE { 0.0 } else { residual };
-        });
-        packed
+        let mut sent = [0.0; Self::CHUNK_ALIGNMENT];
+        for changes in changes.chunks_mut(Self::CHUNK_ALIGNMENT) {
+            let sent = &mut sent[..changes.len()];
+            let start = packed.len();
+            self.pack(changes, packed);
+            self.unpack(&packed[start..], sent);
+            vectorized!(for (change, sent) in changes.iter_mut().zip(sent) {
+                let residual = (*change - *sent) * share;
+                *change = if residual.abs() < NEGLIGIBLE { 0.0 } else { residual };
+            });
+        }
     }
 
     fn block_elements(self) -> usize {

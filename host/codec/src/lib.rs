@@ -17,6 +17,6 @@ mod sparse;
 pub use codec::{Codec, Feedback};
 pub use difference_file::{DIFFERENCES_ENTRY, ENCODINGS_KEY, Encoding};
 pub use header::{Header, LENGTH_BYTES, TensorLayout, storage_order};
-pub use real::{Real, largest_finite, scaled};
+pub use real::{Real, largest_finite, scale};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

@@ -17,10 +17,10 @@ pub fn largest_finite(dtype: Dtype) -> f64 {
     }
 }
 
-pub fn scaled(values: &[f32], factor: f32) -> Vec<f32> {
-    let mut products = values.to_vec();
-    vectorized!(products.iter_mut().for_each(|product| *product *= factor));
-    products
+/// Replaces `products` with the values times `factor`.
+pub fn scale(values: &[f32], factor: f32, products: &mut Vec<f32>) {
+    products.clear();
+    products.extend(values.iter().map(|value| value * factor));
 }
 
 /// A type in which weights are computed: `f64` for F64 tensors, and `f32` for the other floats.
@@ -61,12 +61,11 @@ macro_rules! implement_real {
     ($float:ty, $bits:ty) => {
         impl Real for $float {
             fn add_change(sums: &mut [f32], new: &[Self], old: &[Self]) -> bool {
-                let mut can_be_packed = true;
-                vectorized!(for ((sum, &new), &old) in sums.iter_mut().zip(new).zip(old) {
+                let rows = sums.iter_mut().zip(new).zip(old);
+                vectorized!(rows.fold(true, |can_be_packed, ((sum, &new), &old)| {
                     *sum += change(new, old) as f32;
-                    can_be_packed &= sum.abs() <= Codec::MAX_VALUE;
-                });
-                can_be_packed
+                    can_be_packed & (sum.abs() <= Codec::MAX_VALUE)
+                }))
             }
 
             fn limited_difference(wanted: &[Self], current: &[Self]) -> Vec<f32> {
@@ -98,8 +97,9 @@ macro_rules! implement_real {
 
             fn subtract_finite(values: &mut [Self], sent: &[Self], scale: f32) {
                 let scale = Self::from(scale);
-                vectorized!(for (value, sent) in values.iter_mut().zip(sent) {
-                    *value = if value.is_finite() { (*value - sent) * scale } else { 0.0 };
+                vectorized!(for (value, &sent) in values.iter_mut().zip(sent) {
+                    let rest = (*value - sent) * scale;
+                    *value = if value.is_finite() { rest } else { 0.0 };
                 });
             }
 
@@ -125,13 +125,16 @@ macro_rules! implement_real {
     };
     // Magnitudes sort like their bits, and a maximum of integers is vectorised.
     (@largest $values:expr, $bits:ty) => {{
-        let bits = |value: Self| if value.is_finite() { value.abs().to_bits() } else { 0 };
-        Self::from_bits(vectorized!($values.map(bits).fold(0, <$bits>::max))).into()
+        // This offset makes an infinity or a NaN wrap around to a negative number.
+        let offset = <$bits>::MAX - Self::MAX.to_bits().cast_signed();
+        let key = move |value: Self| value.abs().to_bits().cast_signed().wrapping_add(offset);
+        let largest = vectorized!($values.map(key).fold(offset, <$bits>::max));
+        Self::from_bits((largest - offset).cast_unsigned()).into()
     }};
 }
 
-implement_real!(f32, u32);
-implement_real!(f64, u64);
+implement_real!(f32, i32);
+implement_real!(f64, i64);
 
 #[inline(always)]
 fn change<F: Float>(new: F, old: F) -> F {

@@ -12,7 +12,7 @@ macro_rules! vectorized {
     ($work:expr) => {
         pulp::Arch::new().dispatch(
             #[inline(always)]
-            || $work,
+            move || $work,
         )
     };
 }

@@ -12,9 +12,22 @@ fn changes(length: usize, seed: u64) -> Vec<f32> {
     (0..length).map(|_| (rng.f32() - 0.5) * rng.f32().powi(3) * 1e-3).collect()
 }
 
+fn pack(codec: Codec, values: &[f32]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    codec.pack(values, &mut packed);
+    packed
+}
+
+/// Takes what the codec sends out of `residual`, and puts it in `sent`.
+fn take(codec: Codec, residual: &mut [f32], sent: &mut [f32]) {
+    let mut packed = Vec::new();
+    codec.take(residual, &mut packed);
+    codec.unpack(&packed, sent);
+}
+
 fn round_trip(codec: Codec, values: &[f32]) -> Vec<f32> {
     let mut unpacked = vec![f32::NAN; values.len()];
-    codec.unpack(&codec.pack(values), &mut unpacked);
+    codec.unpack(&pack(codec, values), &mut unpacked);
     unpacked
 }
 
@@ -74,7 +87,7 @@ fn error_feedback_sends_every_value_in_the_end() {
         let mut sent = vec![0.0; step.len()];
         for _ in 0..100 {
             residual.iter_mut().zip(&step).for_each(|(residual, step)| *residual += step);
-            codec.unpack(&codec.take(&mut residual), &mut sent);
+            take(codec, &mut residual, &mut sent);
             total.iter_mut().zip(&sent).for_each(|(total, sent)| *total += sent);
         }
         let errors = total.iter().zip(&step).map(|(total, step)| total / 100.0 - step);
@@ -89,7 +102,7 @@ fn sparse_gives_equal_values_their_turns() {
     let mut sent = [0.0; 4096];
     for _ in 0..16 {
         residual.iter_mut().for_each(|residual| *residual += 1.0);
-        Codec::Sparse.unpack(&Codec::Sparse.take(&mut residual), &mut sent);
+        take(Codec::Sparse, &mut residual, &mut sent);
         was_sent.iter_mut().zip(sent).for_each(|(was_sent, sent)| *was_sent |= sent > 0.0);
     }
     assert_eq!(was_sent, [true; 4096]);
@@ -99,8 +112,8 @@ fn sparse_gives_equal_values_their_turns() {
 fn chunks_can_be_packed_separately() {
     let values = changes(3 * Codec::CHUNK_ALIGNMENT + 700, 4);
     for codec in CODECS {
-        let chunks = values.chunks(Codec::CHUNK_ALIGNMENT).flat_map(|chunk| codec.pack(chunk));
-        assert_eq!(Vec::from_iter(chunks), codec.pack(&values), "{codec:?}");
+        let chunks = values.chunks(Codec::CHUNK_ALIGNMENT).flat_map(|chunk| pack(codec, chunk));
+        assert_eq!(Vec::from_iter(chunks), pack(codec, &values), "{codec:?}");
     }
 }
 

@@ -10,6 +10,11 @@ use crate::{Compression, LocalSgd, Round, format_duration};
 /// Less time on the link than this is not worth a change of settings.
 const MIN_LINK_TIME: Duration = Duration::from_secs(2);
 
+/// The codecs that may be advised, each with the rounds that its error feedback needs. `bf16` is not
+/// among them, since it would save nothing on a 16-bit model.
+const ADVISED: [(Compression, u32); 3] =
+    [(Compression::Int8, 0), (Compression::Int2, 30), (Compression::Sparse, 60)];
+
 /// Adds up where one attempt's rounds spend their time.
 #[derive(Default)]
 pub(crate) struct LinkWatcher {
@@ -41,6 +46,7 @@ impl LinkWatcher {
             training_time: self.training_time / self.rounds,
             compress: sgd.compress,
             overlap: sgd.overlap,
+            rounds: sgd.rounds,
         })
     }
 }
@@ -52,6 +58,7 @@ pub struct LinkAdvice {
     pub training_time: Duration,
     pub compress: Option<Compression>,
     pub overlap: bool,
+    pub rounds: u32,
 }
 
 impl LinkAdvice {
@@ -60,10 +67,13 @@ impl LinkAdvice {
     }
 
     /// Returns the mildest compression with which overlap could hide the link, or else the
-    /// strongest. Returns `None` if the job has the strongest already.
+    /// strongest that suits the job. Returns `None` if the job has that already.
     fn better_compression(&self) -> Option<Compression> {
         let own_ratio = self.compress.map_or(1, Compression::ratio);
-        let stronger = Compression::ALL.into_iter().filter(|it| it.ratio() > own_ratio);
+        let suits = |&(it, min_rounds): &(Compression, u32)| {
+            it.ratio() > own_ratio && self.rounds >= min_rounds
+        };
+        let stronger = ADVISED.into_iter().filter(suits).map(|(compress, _)| compress);
         stronger.find_or_last(|&it| self.link_time_with(it) <= self.training_time)
     }
 }
@@ -75,7 +85,9 @@ impl fmt::Display for LinkAdvice {
         if let Some(compress) = self.better_compression() {
             link_time = self.link_time_with(compress);
             let time = format_duration(link_time);
-            remedies.push(format!("`--compress {compress}` would cut that to about {time}"));
+            remedies.push(format!(
+                "`--compress {compress}` would cut that to about {time} for f32 weights"
+            ));
         }
         if !self.overlap {
             remedies.push("`--overlap` would let the workers train during the transfers".into());
@@ -110,9 +122,13 @@ mod tests {
 
     #[test]
     fn the_mildest_compression_that_is_enough_is_advised_once() {
-        for (link_seconds, expected) in [(15, "bf16"), (40, "int8"), (41, "int2"), (900, "sparse")]
+        for (link_seconds, expected) in [(15, "int8"), (40, "int8"), (41, "int2"), (900, "sparse")]
         {
-            let [advice] = &advice(link_seconds, 10.0, LocalSgd::default())[..] else { panic!() };
+            let [advice] =
+                &advice(link_seconds, 10.0, LocalSgd { rounds: 60, ..LocalSgd::default() })[..]
+            else {
+                panic!()
+            };
             assert!(advice.contains(&format!("`--compress {expected}`")), "{advice}");
             assert!(advice.contains("--overlap"), "{advice}");
             assert_eq!(advice.contains("--local-steps"), link_seconds == 900, "{advice}");
@@ -126,6 +142,15 @@ mod tests {
         let [advice] = &advice(30, 10.0, sgd)[..] else { panic!() };
         assert!(advice.contains("--local-steps"), "{advice}");
         assert!(!advice.contains("--compress") && !advice.contains("--overlap"), "{advice}");
+    }
+
+    #[test]
+    fn a_short_job_is_not_advised_a_codec_that_needs_many_rounds() {
+        let [advice] = &advice(900, 10.0, LocalSgd { rounds: 29, ..LocalSgd::default() })[..]
+        else {
+            panic!()
+        };
+        assert!(advice.contains("--compress int8"), "{advice}");
     }
 
     #[test]

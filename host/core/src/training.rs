@@ -50,9 +50,6 @@ pub enum Compression {
 }
 
 impl Compression {
-    /// The settings, from the one that saves the least to the one that saves the most.
-    pub(crate) const ALL: [Self; 4] = [Self::Bf16, Self::Int8, Self::Int2, Self::Sparse];
-
     /// Returns roughly how many times fewer bytes this takes than F32 weights.
     pub(crate) fn ratio(self) -> u32 {
         match self {

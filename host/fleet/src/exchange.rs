@@ -16,6 +16,7 @@ use schedhost_protocol::{
     files::{Apply, FileOperation, ReadFile},
     transfer::Source,
 };
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     Error, GrowingFile, Machine, download,
@@ -32,11 +33,18 @@ pub struct Exchange {
     folder: String,
     /// The latest delivery for this worker. Holding it keeps it going, and lets others find it.
     delivery: Mutex<Option<Arc<Delivery>>>,
+    /// This ends the uploads into this folder when it is dropped, since the folder is removed next.
+    uploads: DropGuard,
 }
 
 impl Exchange {
     pub(crate) fn new(machine: Arc<Machine>, folder: String) -> Self {
-        Self { machine, folder, delivery: Mutex::default() }
+        Self {
+            machine,
+            folder,
+            delivery: Mutex::default(),
+            uploads: CancellationToken::new().drop_guard(),
+        }
     }
 
     /// Returns whether the machine has the host's files, so that nothing crosses a link.
@@ -76,15 +84,15 @@ impl Exchange {
         let complete = async |delivery: Arc<Delivery>| {
             delivery.wait().await?;
             install(delivery.path.as_ref()).await?;
-            let is_own = delivery.path.starts_with(&self.sent_folder());
-            Ok(if is_own { fs::metadata(&source).map_err(Error::at(path))?.len() } else { 0 })
+            let came_here = delivery.path.starts_with(&self.sent_folder());
+            Ok(if came_here { fs::metadata(&source).map_err(Error::at(path))?.len() } else { 0 })
         };
         let own = self.deliver_file(&source)?;
         let shared = self.join(&own);
-        let is_own = Arc::ptr_eq(&own, &shared);
+        let was_begun_earlier = !Arc::ptr_eq(&own, &shared);
         match complete(shared).await {
             // The worker that was sent the file may have gone, and its folder with it.
-            Err(_) if !is_own => complete(own).await,
+            Err(_) if was_begun_earlier => complete(own).await,
             outcome => outcome,
         }
     }
@@ -164,7 +172,12 @@ impl Exchange {
             ..Upload::default()
         };
         let machine = self.machine.clone();
-        Delivery::new(file, path, async move { upload.send(machine.link()).await })
+        let cancellation = self.uploads.token().clone();
+        Delivery::new(file, path, async move {
+            let outcome = cancellation.run_until_cancelled(upload.send(machine.link())).await;
+            outcome
+                .unwrap_or_else(|| Err(Error::on_machine("the worker that it was for has ended")))
+        })
     }
 
     fn posting(&self, command: &str) -> Vec<FileOperation> {

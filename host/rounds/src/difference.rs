@@ -100,7 +100,8 @@ impl Packer<'_> {
         dtype: Dtype,
     ) -> Result<Vec<A>, Error> {
         let mut difference = A::limited_difference(wanted, &current);
-        let packed = self.codec.pack(&difference);
+        let mut packed = Vec::new();
+        self.codec.pack(&difference, &mut packed);
         self.sink.write(self.codec.packed_bytes(chunk.first), &packed)?;
         self.codec.unpack(&packed, &mut difference);
         A::apply(&mut current, &difference, dtype);

@@ -66,13 +66,18 @@ impl ProgressWriter {
         }
         changed.notify_all();
     }
+
+    /// Tells the readers that no more is coming.
+    pub(crate) fn end(&self) {
+        let (state, changed) = &*self.0.0;
+        state.lock().has_ended = true;
+        changed.notify_all();
+    }
 }
 
 impl Drop for ProgressWriter {
     fn drop(&mut self) {
-        let (state, changed) = &*self.0.0;
-        state.lock().has_ended = true;
-        changed.notify_all();
+        self.end();
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use safetensors::Dtype;
 use schedhost_codec::{Header, TensorLayout};
@@ -14,6 +16,7 @@ use crate::sink::TensorSink;
 use crate::tensor::StoredTensor;
 use crate::weights_file::WeightsFile;
 
+const FLUSH_BYTES: u64 = 16 << 20;
 const TEMP_PREFIX: &str = ".schedhost-";
 
 /// A file that is being written. If it is dropped before it is committed, whatever is at `path`
@@ -90,6 +93,35 @@ impl Output {
         self.flush()?;
         put_in_place(vec![self])
     }
+}
+
+/// Runs `write`, which fills `leader` and `others` at the same pace. Another thread flushes them as
+/// they grow, so that little is left to flush at the end.
+pub(crate) fn flush_during<T>(
+    leader: &Output,
+    others: &[&Output],
+    write: impl FnOnce() -> T,
+) -> Result<T, Error> {
+    let size = leader.header.data_bytes();
+    if size <= FLUSH_BYTES {
+        return Ok(write());
+    }
+    let progress = leader.progress.progress();
+    let flush = || {
+        let marks = (FLUSH_BYTES..size).step_by(FLUSH_BYTES as usize);
+        for _ in marks.take_while(|&mark| progress.wait_for(mark).is_ok()) {
+            [leader].iter().chain(others).try_for_each(|output| output.flush())?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let flusher = thread::Builder::new().spawn_scoped(scope, flush);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(write));
+        leader.progress.end();
+        // The kernel reports a failed flush only once, so this error must not be dropped.
+        let flushed = flusher.ok().and_then(|flusher| flusher.join().ok()).unwrap_or(Ok(()));
+        flushed.map(|()| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)))
+    })
 }
 
 /// Gives outputs that have been flushed their names, durably.

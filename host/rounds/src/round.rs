@@ -13,7 +13,7 @@ use crate::frozen::FrozenTensors;
 use crate::growing::GrowingFile;
 use crate::merge::merge;
 use crate::outer::{Momenta, Nesterov};
-use crate::output::{Output, put_in_place};
+use crate::output::{Output, flush_during, put_in_place};
 use crate::residual::Residuals;
 use crate::tensor::MergeRule;
 use crate::tensor_merge::SideOutputs;
@@ -201,7 +201,8 @@ impl<'a> AveragingPass<'a> {
             .transpose()?,
         };
         on_start(side_outputs.update.as_ref().map_or(&weights, |update| &update.file).follow()?);
-        let measurements = merge(&results, &self.layout, Some(before), &weights, &side_outputs)?;
+        let fill = || merge(&results, &self.layout, Some(before), &weights, &side_outputs);
+        let measurements = flush_during(&weights, &side_outputs.files(), fill)??;
 
         let mut growth = Growth::default();
         if let Some(check) = divergence {
@@ -215,11 +216,8 @@ impl<'a> AveragingPass<'a> {
             growth = check.growth(&measurements);
         }
 
-        let SideOutputs { residuals, momenta, update } = side_outputs;
-        let mut files = vec![weights];
-        files.extend(residuals.map(|residuals| residuals.files.next));
-        files.extend(momenta.map(|momenta| momenta.files.next));
-        files.extend(update.map(|update| update.file));
+        let mut files = side_outputs.into_files();
+        files.push(weights);
         files.iter().try_for_each(Output::flush)?;
         Ok((files, growth))
     }

@@ -12,14 +12,16 @@ use crate::growing::Progress;
 pub(crate) struct SourceFile {
     file: File,
     pub path: PathBuf,
-    /// The file's size, or `u64::MAX` if it is still being written.
+    /// The file's size, or the most that it may reach if it is still being written.
     pub size: u64,
     progress: Option<Progress>,
 }
 
 impl SourceFile {
-    /// Opens a file. With `progress`, each read waits until its bytes have been written.
-    pub fn open(path: &Path, progress: Option<Progress>) -> Result<Self, Error> {
+    /// Opens a file. One that is `growing` comes with its progress and its largest size, and each
+    /// read waits until its bytes have been written.
+    pub fn open(path: &Path, growing: Option<(Progress, u64)>) -> Result<Self, Error> {
+        let (progress, max_bytes) = growing.unzip();
         let read_error = |error| Problem::Read(error).at(path);
         if let Some(progress) = &progress {
             // The file may not exist until it has its first bytes.
@@ -30,8 +32,8 @@ impl SourceFile {
             return Err(Problem::NotAFile.at(path));
         }
         let file = File::open(path).map_err(read_error)?;
-        let size = match progress {
-            Some(_) => u64::MAX,
+        let size = match max_bytes {
+            Some(max_bytes) => max_bytes,
             None => file.metadata().map_err(read_error)?.len(),
         };
         Ok(Self { file, path: path.to_owned(), size, progress })

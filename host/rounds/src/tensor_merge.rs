@@ -8,6 +8,7 @@ use crate::divergence::{Growth, Measurement};
 use crate::error::{Error, MergeError};
 use crate::mean::{mean, mean_difference};
 use crate::outer::{Momenta, Momentum};
+use crate::output::Output;
 use crate::residual::{Residual, Residuals};
 use crate::sink::TensorSink;
 use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
@@ -19,6 +20,23 @@ pub(crate) struct SideOutputs<'a> {
     pub residuals: Option<Residuals>,
     pub momenta: Option<Momenta<'a>>,
     pub update: Option<Update>,
+}
+
+impl SideOutputs<'_> {
+    pub fn files(&self) -> Vec<&Output> {
+        let residuals = self.residuals.as_ref().map(|residuals| &residuals.files.next);
+        let momenta = self.momenta.as_ref().map(|momenta| &momenta.files.next);
+        [residuals, momenta, self.update.as_ref().map(|update| &update.file)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    pub fn into_files(self) -> Vec<Output> {
+        let residuals = self.residuals.map(|residuals| residuals.files.next);
+        let momenta = self.momenta.map(|momenta| momenta.files.next);
+        [residuals, momenta, self.update.map(|update| update.file)].into_iter().flatten().collect()
+    }
 }
 
 pub(crate) struct TensorMerge<'a> {

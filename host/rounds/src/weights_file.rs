@@ -34,10 +34,10 @@ impl WeightsFile {
         Self::read(SourceFile::open(path, None)?)
     }
 
-    /// Opens a file that is still being written. Each read waits for its bytes, and the file's size
-    /// is not checked.
-    pub fn open_growing(path: &Path, progress: Progress) -> Result<Self, Error> {
-        Self::read(SourceFile::open(path, Some(progress))?)
+    /// Opens a file that is still being written. Each read waits for its bytes. The header is
+    /// checked against `max_bytes`, since the real size is not known yet.
+    pub fn open_growing(path: &Path, progress: Progress, max_bytes: u64) -> Result<Self, Error> {
+        Self::read(SourceFile::open(path, Some((progress, max_bytes)))?)
     }
 
     fn read(source: SourceFile) -> Result<Self, Error> {
@@ -69,6 +69,12 @@ impl WeightsFile {
     /// Returns the size of the file.
     pub fn bytes(&self) -> u64 {
         self.source.size
+    }
+
+    /// Returns the size of the tensors with these names.
+    pub fn bytes_of(&self, names: &[String]) -> u64 {
+        let tensors = names.iter().filter_map(|name| self.tensors.get(name));
+        tensors.map(|tensor| tensor.elements * tensor.element_bytes()).sum()
     }
 
     /// Checks that no tensor contains NaN. Infinities are allowed, since masks and quantization

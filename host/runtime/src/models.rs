@@ -5,6 +5,6 @@ mod files;
 mod growth;
 mod stream;
 
-pub(crate) use cache::{Lacking, ModelCache};
+pub(crate) use cache::ModelCache;
 pub(crate) use files::{Models, RoundResult};
 pub(crate) use stream::{RoundStream, Seat};

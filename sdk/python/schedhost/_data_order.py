@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._error import Error, warn
 from ._group import Group
@@ -13,61 +13,113 @@ from ._schedule import as_list
 from ._seeds import mix
 
 
+class _Reader(NamedTuple):
+    """Who reads the data."""
+
+    script_seed: int
+    slot: int
+    slots: int
+    group: Group
+
+
 class DataOrder:
     """The script's training loaders.
 
-    A trainer takes `batches_per_step` batches for each step, and has `has_epochs` set, because it
-    starts each epoch with a new step and expects a pass over the loader to end with the epoch.
+    A trainer takes `batches_per_step` batches for each step. It has `has_epochs` set, because it
+    expects a pass over the loader to end with the epoch.
     """
 
     def __init__(
         self, loader: object, batches_per_step: int = 1, *, has_epochs: bool = False
     ) -> None:
-        # Accelerate wraps PyTorch's loader.
-        self._loaders = [getattr(it, "base_dataloader", it) for it in as_list(loader)]
-        for it in self._loaders:
-            if not hasattr(it, "batch_sampler"):
-                raise Error(f"loader is a {type(it).__name__}; give a torch.utils.data.DataLoader")
+        self._loaders = _unwrapped(loader)
         self._batches_per_step = batches_per_step
         self._has_epochs = has_epochs
+        self._reader: _Reader | None = None
 
-    def begin(self, script_seed: int, slot: int, group: Group, number: int, step: int) -> None:
+    def begin(
+        self, script_seed: int, slot: int, slots: int, group: Group, number: int, step: int
+    ) -> None:
         """Makes each loader go on from where round `number` begins, at the global step `step`."""
+        self._reader = _Reader(script_seed, slot, slots, group)
         for loader in self._loaders:
-            if isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset):
-                if number > 1:
-                    warn(
-                        "an iterable data set has no order that schedhost can continue, so this "
-                        "worker reads it from the start; shuffle it with rnd.seed"
-                    )
-                continue
-            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            batches = getattr(loader, name)
-            if not hasattr(batches, "__len__") or not len(batches):
-                continue
-            steps_per_epoch = -(-len(batches) // self._batches_per_step)
-            # A loop that does not count its steps is taken to make one pass in each round.
-            epoch, steps = divmod(step, steps_per_epoch) if step else (number - 1, 0)
-            seed = mix(script_seed, *_owner(batches, slot, group))
-            ordered = _OrderedBatches(
-                batches, seed, epoch, steps * self._batches_per_step, self._has_epochs
-            )
-            # A `DataLoader` refuses an ordinary assignment once it has been made.
-            vars(loader)[name] = ordered
-            # Persistent workers would keep their iterator, and with it the old sampler.
-            vars(loader)["_iterator"] = None
+            if length := _length(loader):
+                steps_per_epoch = -(-length // self._batches_per_step)
+                # A loop that does not count its steps is taken to make one pass in each round.
+                epoch, steps = divmod(step, steps_per_epoch) if step else (number - 1, 0)
+                self._install(loader, epoch * length + steps * self._batches_per_step)
+            elif number > 1 or (slot > 0 and group.rank == 0):
+                warn(
+                    "schedhost cannot order an iterable data set, so every worker, even a new one, "
+                    "reads it from its start; shuffle it with a seed that is different each time"
+                )
+
+    def adopt(self, loader: object, epoch: int, skipped: int) -> None:
+        """Orders the loaders that a trainer has made since, from this place in this epoch."""
+        for new in _unwrapped(loader):
+            if new not in self._loaders and (length := _length(new)):
+                self._install(new, epoch * length + skipped)
+        self._loaders = _unwrapped(loader)
+
+    def _install(self, loader: Any, position: int) -> None:
+        assert self._reader
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        ordered = _OrderedBatches(getattr(loader, name), self._reader, position, self._has_epochs)
+        make_iterator = loader._get_iterator
+        # A `DataLoader` refuses an ordinary assignment once it has been made.
+        vars(loader)[name] = ordered
+        vars(loader)["_get_iterator"] = lambda: _CountingIterator(make_iterator(), ordered)
+        # Persistent workers would keep their iterator, and with it the old sampler.
+        vars(loader)["_iterator"] = None
+
+
+def _unwrapped(loader: object) -> list[Any]:
+    # Accelerate wraps PyTorch's loader.
+    loaders = [getattr(it, "base_dataloader", it) for it in as_list(loader)]
+    for it in loaders:
+        if not hasattr(it, "batch_sampler"):
+            raise Error(f"loader is a {type(it).__name__}; give a torch.utils.data.DataLoader")
+    return loaders
+
+
+def _length(loader: Any) -> int:
+    """Returns a loader's batches in an epoch, or 0 if it has no order that can be controlled."""
+    if isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset):
+        return 0
+    try:
+        return len(loader)
+    except TypeError:
+        return 0
+
+
+class _CountingIterator(Iterator[Any]):
+    """Counts the batches that reach the script, since a loader also draws some that it drops."""
+
+    def __init__(self, iterator: Any, order: _OrderedBatches) -> None:
+        self._iterator = iterator
+        self._order = order
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __next__(self) -> Any:
+        batch = next(self._iterator)
+        self._order.position += 1
+        return batch
 
 
 class _OrderedBatches:
-    """Stands in for a batch sampler. Each pass goes on where the last one stopped."""
+    """Stands in for a batch sampler. Each pass starts at `position`, counted over all epochs."""
 
-    def __init__(self, batches: Any, seed: int, epoch: int, skipped: int, has_epochs: bool) -> None:
+    def __init__(self, batches: Any, reader: _Reader, position: int, has_epochs: bool) -> None:
+        self.position = position
         self._batches = batches
-        self._seed = seed
-        self._epochs = count(epoch)
         self._has_epochs = has_epochs
-        self._skipped = skipped
-        self._stream = chain.from_iterable(self._next_epoch() for _ in count())
+        self._script_seed = reader.script_seed
+        self._index, self._count = _place_among_orders(batches, reader)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -78,40 +130,56 @@ class _OrderedBatches:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._next_epoch() if self._has_epochs else islice(self._stream, len(self))
+        epoch, skipped = divmod(self.position, len(self))
+        batches = chain.from_iterable(map(self._epoch, count(epoch)))
+        yield from islice(batches, skipped, len(self) if self._has_epochs else skipped + len(self))
 
-    def _next_epoch(self) -> Iterator[Any]:
+    def _epoch(self, epoch: int) -> Iterator[Any]:
         torch = sys.modules["torch"]
-        seed = mix(self._seed, next(self._epochs))
+        innermost = _layers(self._batches)[-1]
+        is_sequential = isinstance(innermost, torch.utils.data.SequentialSampler)
+        if is_sequential or getattr(innermost, "shuffle", None) is False:
+            # The workers would all read the same batches, so each starts at another place.
+            start = len(self) * self._index // self._count
+            return chain(islice(self._batches, start, None), islice(self._batches, start))
+
+        seed = mix(self._script_seed, self._index, epoch)
         for sampler in _layers(self._batches):
-            if isinstance(getattr(sampler, "generator", None), torch.Generator):
-                sampler.generator = torch.Generator(sampler.generator.device).manual_seed(seed)
-            # These are the names that the samplers of PyTorch and Accelerate use.
-            for name, value in (("seed", seed), ("initial_seed", seed), ("epoch", 0)):
-                if isinstance(getattr(sampler, "__dict__", {}).get(name), int):
-                    setattr(sampler, name, value)
+            _reseed(sampler, seed)
         # A sampler without a generator draws its order from the global one, with its first batch.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             batches = iter(self._batches)
             first = list(islice(batches, 1))
-        skipped = self._skipped
-        self._skipped = 0
-        return islice(chain(first, batches), skipped, None)
+        return chain(first, batches)
 
 
-def _layers(sampler: Any) -> Iterator[Any]:
-    """Yields a sampler and those that it wraps."""
-    while sampler is not None:
-        yield sampler
-        attributes = getattr(sampler, "__dict__", {})
-        sampler = attributes.get("batch_sampler", attributes.get("sampler"))
+def _reseed(sampler: Any, seed: int) -> None:
+    torch = sys.modules["torch"]
+    attributes = getattr(sampler, "__dict__", {})
+    if isinstance(attributes.get("generator"), torch.Generator):
+        sampler.generator = torch.Generator(sampler.generator.device).manual_seed(seed)
+    # Samplers take their order from these attributes, or from a sum of them.
+    for name in ("seed", "initial_seed", "epoch"):
+        if isinstance(attributes.get(name), int):
+            setattr(sampler, name, seed)
 
 
-def _owner(batches: Any, slot: int, group: Group) -> tuple[int, ...]:
-    """Returns whose order this is. Processes that split one order must all have the same."""
+def _layers(sampler: Any) -> list[Any]:
+    """Returns a sampler and those that it wraps."""
+    attributes = getattr(sampler, "__dict__", {})
+    inner = attributes.get("batch_sampler", attributes.get("sampler"))
+    return [sampler] if inner is None else [sampler, *_layers(inner)]
+
+
+def _place_among_orders(batches: Any, reader: _Reader) -> tuple[int, int]:
+    """Returns which of the job's orders this process follows, and how many there are.
+
+    Processes that split one order among them must all follow the same.
+    """
+    processes = reader.slots * reader.group.size
     for sampler in _layers(batches):
         parts = getattr(sampler, "num_replicas", None) or getattr(sampler, "num_processes", None)
         if parts is not None:
-            return (slot,) if parts == group.size else ()
-    return (slot, group.rank)
+            return (0, 1) if parts == processes else (reader.slot, reader.slots)
+    return reader.slot * reader.group.size + reader.group.rank, processes

@@ -10,7 +10,7 @@ from typing import Any
 
 from ._early_stop import StopSignals, has_crashed, loop_has_ended
 from ._exchange import Exchange
-from ._group import Channel, ProcessEnded
+from ._group import Channel, ProcessEnded, limited_wait_at_exit
 from ._round import Round, RoundSummary
 from ._round_starter import RoundStarter
 from ._weights import Weights
@@ -56,27 +56,42 @@ class Follower:
 
     def stop_early(self) -> None:
         """Serves the main process, without training, until the model holds the final average."""
-        is_forked = os.getpid() != self._pid
-        if self._has_stopped_early or is_forked or self._stop_signals.has_arrived():
+        if not self._try_stop():
             return
-        if self._round is not None:
-            self._has_stopped_early = True
-            self._round._on_early_stop()
         with suppress(ProcessEnded):
-            while self._has_stopped_early and self.is_leader is None:
-                instruction = self._next_instruction()
-                if instruction["type"] == "exit":
-                    break
-                if instruction["type"] == "begin":
-                    self._round = None
-                self._obey(instruction)
+            self._serve_to_the_end()
 
     def end_at_exit(self) -> None:
-        if not has_crashed():
-            self.stop_early()
+        if has_crashed() or not self._try_stop():
+            return
+        with suppress(ProcessEnded):
+            with limited_wait_at_exit():
+                while (instruction := self._next_instruction())["type"] == "progress":
+                    pass
+            self._deferred = instruction
+            self._serve_to_the_end()
 
     def record_report(self, metrics: Mapping[str, float]) -> None:
         """Does nothing, because only the main process checks which weights a metric describes."""
+
+    def _try_stop(self) -> bool:
+        """Ends this process's training, and returns whether it must now wait for the others."""
+        is_forked = os.getpid() != self._pid
+        if self._round is None or self._has_stopped_early or is_forked:
+            return False
+        if self._stop_signals.has_arrived():
+            return False
+        self._has_stopped_early = True
+        self._round._on_early_stop()
+        return True
+
+    def _serve_to_the_end(self) -> None:
+        while (
+            self.is_leader is None and (instruction := self._next_instruction())["type"] != "exit"
+        ):
+            if instruction["type"] == "begin":
+                self._round = None
+            self._obey(instruction)
 
     def _wait_for_progress(self, _own: float) -> float:
         while self._deferred is None:
@@ -110,7 +125,9 @@ class Follower:
                 getattr(self._weights, instruction["method"])(reader)
             self._channel.send(kind)
         elif kind == "summarize":
-            self._channel.send(kind, summary=self._summary())
+            self._channel.send(kind, summary=self._summary(), has_stopped=self._has_stopped_early)
+        elif kind == "meet":
+            self._channel.send(kind)
         elif kind == "finish":
             self._round = None
             self.is_leader = False

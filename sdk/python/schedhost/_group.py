@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._error import Error, warn
 
 _WARN_AFTER_SECONDS = 120
+_EXIT_WAIT_SECONDS = 30
 
 
 class ProcessEnded(Error):
@@ -37,25 +40,59 @@ class Group(NamedTuple):
         if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
             return cls()
         # The script has started its own processes, or has joined those of other workers.
-        own = (os.environ["SCHEDHOST_RANK"], distributed.get_rank())
-        everyone: list[Any] = [None] * distributed.get_world_size()
-        distributed.all_gather_object(everyone, own)
-        ours = [process for process in everyone if process[0] == own[0]]
-        return cls(ours.index(own), len(ours))
+        # The store is used because a collective would need the script to have chosen its GPU.
+        store = distributed.distributed_c10d._get_default_store()
+        slot = os.environ["SCHEDHOST_RANK"]
+        store.set(f"schedhost/slot/{distributed.get_rank()}", slot)
+        ranks = range(distributed.get_world_size())
+        ours = [rank for rank in ranks if store.get(f"schedhost/slot/{rank}").decode() == slot]
+        return cls(ours.index(distributed.get_rank()), len(ours))
 
     def connect(self, folder: Path) -> list[Channel]:
         """Waits for the other processes. Returns a channel to each, or else to the main one."""
-        if self.size == 1:
-            return []
-        text = f"not all {self.size} processes of this worker have called rounds(); each must do so"
-        reminder = threading.Timer(_WARN_AFTER_SECONDS, warn, [text])
-        reminder.daemon = True
-        reminder.start()
-        try:
-            ranks = [self.rank] if self.rank else range(1, self.size)
-            return [Channel(folder, rank, is_main=not self.rank) for rank in ranks]
-        finally:
-            reminder.cancel()
+        ranks = [self.rank] if self.rank else range(1, self.size)
+        return [Channel(folder, rank, is_main=not self.rank) for rank in ranks]
+
+
+def is_first_process() -> bool:
+    """Returns whether this is its worker's main process, without waiting for the others."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return os.environ.get("LOCAL_RANK", "0") in ("0", "-1")
+
+
+@contextmanager
+def reminder_to_join() -> Iterator[None]:
+    """Warns if the processes take long to meet, since one of them may never come."""
+    text = "some processes of this worker have not called rounds(); every one must do so"
+    reminder = threading.Timer(_WARN_AFTER_SECONDS, warn, [text])
+    reminder.daemon = True
+    reminder.start()
+    try:
+        yield
+    finally:
+        reminder.cancel()
+        reminder.join()
+
+
+@contextmanager
+def limited_wait_at_exit() -> Iterator[None]:
+    """Raises `ProcessEnded` if the body is still waiting for the other processes after a while.
+
+    Python does not say why a process exits. If it has failed, the others may be waiting for it in
+    an all-reduce, and only its exit will free them.
+    """
+
+    def give_up(*_: object) -> None:
+        raise ProcessEnded("the other processes of this worker have not stopped training")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_EXIT_WAIT_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 class Channel:

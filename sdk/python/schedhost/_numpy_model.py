@@ -16,13 +16,17 @@ from ._tensor import Fill, Model, Tensor, reduce_for_checksum
 class NumpyModel(Model):
     def __init__(self, model: MutableMapping[str, Any]) -> None:
         self._model = model
+        self._tensors: dict[str, _NumpyTensor] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         for name, value in list(self._model.items()):
             if isinstance(value, np.generic):
                 # Arithmetic on a 0-d array gives a scalar, which cannot be written to.
-                self._model[name] = np.array(value)
-        return {name: _NumpyTensor(self._model, name) for name in self._model}
+                self._model[name] = value = np.array(value)
+            # Describing a small array anew would take longer than copying it.
+            if name not in self._tensors or not self._tensors[name].describes(value):
+                self._tensors[name] = _NumpyTensor(self._model, name)
+        return {name: self._tensors[name] for name in self._model}
 
     def commit(self, written: Collection[str]) -> None:
         """Does nothing, because writes have already reached the dict."""
@@ -41,6 +45,10 @@ class _NumpyTensor(Tensor):
         super().__init__(
             name, _dtype_name(array.dtype), array.shape, frozen=not array.flags.writeable
         )
+        self._layout = (array.dtype, array.shape)
+
+    def describes(self, value: object) -> bool:
+        return isinstance(value, np.ndarray) and (value.dtype, value.shape) == self._layout
 
     @property
     def _array(self) -> np.ndarray[Any, Any]:
@@ -88,4 +96,5 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def _bytes(contiguous: np.ndarray[Any, Any]) -> memoryview:
-    return np.asarray(contiguous).reshape(-1).view(np.uint8).data
+    # `cast` is quicker than NumPy's own views, but refuses an empty array.
+    return contiguous.data.cast("B") if contiguous.size else memoryview(bytearray())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from ._exchange import Exchange
-from ._group import Channel, ProcessEnded
+from ._group import Channel, ProcessEnded, limited_wait_at_exit
 from ._round import RoundSummary, combine_summaries
 from ._safetensors import Reader, write_safetensors
 from ._tensor import Tensor
@@ -23,6 +23,9 @@ class Processes:
     """Reads and writes the model as if one process held it. `_follower.py` is the other side."""
 
     def __init__(self, exchange: Exchange, weights: Weights, channels: list[Channel]) -> None:
+        self.has_any_stopped = False
+        """Whether another process had left the loop when the last round ended."""
+
         self._exchange = exchange
         self._weights = weights
         self._channels = channels
@@ -47,9 +50,17 @@ class Processes:
         """Ends the round in the other processes, and adds their samples and metrics to `own`."""
         if not self._channels:
             return own
-        summaries = [own, *(reply["summary"] for reply in self._ask("summarize"))]
+        replies = self._ask("summarize")
+        self.has_any_stopped = any(reply["has_stopped"] for reply in replies)
+        summaries = [own, *(reply["summary"] for reply in replies)]
         summary, self._shares = combine_summaries(summaries)
         return summary
+
+    def meet_at_exit(self) -> None:
+        """Waits for a limited time until the other processes are all taking instructions."""
+        if self._channels:
+            with limited_wait_at_exit():
+                self._ask("meet")
 
     def release(self) -> None:
         """Tells the others that the main process is about to exit."""

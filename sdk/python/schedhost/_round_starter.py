@@ -68,7 +68,7 @@ class RoundStarter:
         if self._slots * self._group.size > 1 or is_late or self._given_seed is not None:
             seeds.reseed(command["seed"], self._group)
         self._data_order.begin(
-            script_seed, self._slot, self._group, command["round"], command["step"]
+            script_seed, self._slot, self._slots, self._group, command["round"], command["step"]
         )
         if is_late and not self.schedule and self._group.rank == 0:
             warn(

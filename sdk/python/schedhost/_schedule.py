@@ -7,10 +7,11 @@ import json
 import warnings
 from typing import Any
 
-from ._error import Error
+from ._error import Error, warn
 
 # This is what `ReduceLROnPlateau` remembers. It follows the loss, so its steps cannot be replayed.
 _PLATEAU_STATE = ("best", "cooldown_counter", "last_epoch", "num_bad_epochs")
+_MAX_REPLAYED_STEPS = 20_000_000
 
 
 class Schedule:
@@ -47,7 +48,15 @@ class Schedule:
         """Moves to a position. A worker that took part in the last round only moves forward."""
         if not self or position is None:
             return
-        target = json.loads(position)
+        try:
+            self._move_to(json.loads(position), has_kept_up)
+        # The position comes from another machine, and a scheduler may refuse it in any way.
+        except Exception as error:
+            warn(f"the learning rate cannot be put where the other workers' is ({error})")
+
+    def _move_to(self, target: dict[str, Any], has_kept_up: bool) -> None:
+        if max(target["steps"], default=0) > _MAX_REPLAYED_STEPS:
+            raise ValueError("its schedule has too many steps")
         pairs = list(zip(self._replayable, target["steps"]))
         if not has_kept_up and any(it.last_epoch > steps for it, steps in pairs):
             self._rewind()

@@ -65,7 +65,7 @@ class Session:
             self._send_ready()
         if self._round is not None:
             self._end_round(self._round)
-        if self._round is None:
+        if self._round is None and not self._has_stopped_early:
             self._follow_commands()
         return self._round
 
@@ -73,15 +73,9 @@ class Session:
         """Sends the steps made so far, and waits until the model holds the job's final average."""
         if self._round is None or not self._may_stop_early():
             return
-        self._has_stopped_early = True
         last_step = (self._round.number, self._round._steps_taken)
         local_fingerprint = self._weights.fingerprint()
-        summary = self._end_round_early(self._round)
-        if summary:
-            self._transfer.write_result()
-        self._exchange.send("left", work=summary)
-
-        self._wait_for_final_model()
+        self._leave(self._end_round_early(self._round))
         # The last metrics describe the saved model if averaging has changed nothing.
         if local_fingerprint == self._saved_fingerprint:
             self._provenance.pop_reported_at(last_step)
@@ -115,6 +109,14 @@ class Session:
             is_saved_model = self._weights.fingerprint() == self._saved_fingerprint
             self._provenance.record_after_loop(metrics, is_saved_model=is_saved_model)
 
+    def _leave(self, summary: RoundSummary | None) -> None:
+        """Sends the last result, if there is one, and waits for the final model."""
+        self._has_stopped_early = True
+        if summary:
+            self._transfer.write_result()
+        self._exchange.send("left", work=summary)
+        self._wait_for_final_model()
+
     def _wait_for_final_model(self) -> None:
         """Ignores all commands but `finish`, and gives up if the process is told to stop."""
         last_tried: Command | None = None
@@ -140,6 +142,7 @@ class Session:
         work = None
         checksum = None
         try:
+            self._processes.meet_at_exit()
             summary = self._end_round_early(rnd)
             checksum = self._transfer.crc32()
             if summary:
@@ -197,6 +200,10 @@ class Session:
         """Sends the round's result. With `overlap`, it also begins the next round."""
         summary = self._close_round(rnd)
         if summary is None:
+            return
+        # A worker's processes cannot train without each other, so one `break` stops them all.
+        if self._processes.has_any_stopped:
+            self._leave(summary)
             return
         assert self._command is not None
         next_settings = None if self._has_host_moved_on(rnd) else self._command["ahead"]

@@ -189,7 +189,7 @@ class _ShardedTensor(Tensor):
         if [length for _, length in self._region] != list(local.shape):
             raise Error(
                 f"tensor {name!r} has the placements {tensor.placements}, which schedhost cannot "
-                "put together; use FSDP2 or tensor parallelism, but not both on one dimension"
+                "put together; shard the model with FSDP2 alone"
             )
         self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
         self.shard = Shard(self._local, self._region)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
+import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -81,6 +84,7 @@ def _repeat_batches(
     """Yields batches for ever, without the first `skipped`, which earlier workers have had."""
     while True:
         count = 0
+        random_state = _random_state() if skipped else None
         batches = make_batches(rank, world_size, batch_size)
         for batch in () if batches is None else batches:
             if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -88,6 +92,9 @@ def _repeat_batches(
                     f"make_batches() gave a {type(batch).__name__} that is not a pair; "
                     "make each batch (inputs, targets)"
                 )
+            # A random order has been seeded afresh, so there is nothing to gain by reading on.
+            if count == 0 and skipped and _random_state() != random_state:
+                skipped = 0
             count += 1
             if count > skipped:
                 yield batch
@@ -97,6 +104,16 @@ def _repeat_batches(
                 "give every rank at least one, each time that it is called"
             )
         skipped = skipped % count if skipped >= count else 0
+
+
+def _random_state() -> object:
+    """Returns a value that changes when one of the global generators is drawn from."""
+    numpy = sys.modules.get("numpy")
+    return (
+        random.getstate(),
+        torch.get_rng_state().tolist(),
+        numpy and pickle.dumps(numpy.random.get_state()),
+    )
 
 
 def _to_device(value: Any, device: torch.device) -> Any:

@@ -15,6 +15,7 @@ from ._safetensors import write_safetensors
 from ._tensor import Tensor
 from ._weights import Weights
 
+_COMPLETED = "completed.safetensors"
 _RESULT = "result.safetensors"
 _WEIGHTS = "weights.safetensors"
 
@@ -32,6 +33,8 @@ class WeightTransfer:
         # This is the round whose model the codec process holds, if that is known.
         self._held_round: int | None = None
         self._has_initial_weights = True
+        # This file has the whole weights that the worker was last given.
+        self._weights_file = _WEIGHTS
 
     def hashes(self, names: Collection[str]) -> dict[str, str]:
         return {name: it.digest() for name, it in self._processes.select(sorted(names)).items()}
@@ -86,6 +89,7 @@ class WeightTransfer:
         the command with the whole weights.
         """
         self._compress = command["compress"]
+        self._use_hosts_file()
         if command["patch"]:
             self._processes.load_file("patch.safetensors", "patch")
         if command["differing"] is not None and not self._try_complete_weights():
@@ -95,7 +99,7 @@ class WeightTransfer:
         if not self._compress:
             # Whatever the codec process holds is now out of date.
             self.close()
-            self._processes.load_file(_WEIGHTS, "load")
+            self._processes.load_file(self._weights_file, "load")
         elif self._try_receive(command):
             self._processes.load_stream(self._codec().weights(is_final=command["type"] == "finish"))
         else:
@@ -104,6 +108,7 @@ class WeightTransfer:
 
     def try_merge(self, command: LoadCommand) -> bool:
         """Works like `try_load`, but keeps what was learnt since `send_result_in_background`."""
+        self._use_hosts_file()
         if not self._try_receive(command):
             return False
         self._processes.load_stream(self._codec().merge(self._processes.result()))
@@ -115,7 +120,7 @@ class WeightTransfer:
         An infinity that was there before, as in a mask, is allowed.
         """
         changed, non_finite = self._codec().compare(
-            self._processes.result(), self._exchange.path(_WEIGHTS)
+            self._processes.result(), self._exchange.path(self._weights_file)
         )
         # An evaluation can change buffers, so they count only if the model has nothing else.
         names = self._weights.trained - set(self._weights.buffers) or self._weights.trained
@@ -142,6 +147,11 @@ class WeightTransfer:
         ties = self._weights.ties(tensors)
         self._codec().start_result(self._exchange.path(_RESULT), tensors, ties, keep=keep)
 
+    def _use_hosts_file(self) -> None:
+        if self._weights_file == _COMPLETED:
+            self._exchange.path(_COMPLETED).unlink()
+            self._weights_file = _WEIGHTS
+
     def _try_complete_weights(self) -> bool:
         """Makes the file of whole weights from the worker's own and those that differ from them."""
         if not self._has_initial_weights:
@@ -149,9 +159,9 @@ class WeightTransfer:
         self._processes.load_file("differing.safetensors", "load_some")
         with self._exchange.reading("differing.safetensors") as reader:
             names = self._weights.trained | reader.specs.keys()
-        # An earlier file may be a link to one that other workers read.
-        self._exchange.path(_WEIGHTS).unlink(missing_ok=True)
-        self._write(_WEIGHTS, self._processes.select(names))
+        # The host may put a later model in the usual file at any moment.
+        self._weights_file = _COMPLETED
+        self._write(_COMPLETED, self._processes.select(names))
         return True
 
     def _try_receive(self, command: LoadCommand) -> bool:
@@ -164,9 +174,9 @@ class WeightTransfer:
         if not command["counted"]:
             self._codec().drop_residuals()
         if update is None:
-            with self._exchange.reading(_WEIGHTS) as reader:
+            with self._exchange.reading(self._weights_file) as reader:
                 self._weights.check(reader)
-            self._codec().read_weights(self._exchange.path(_WEIGHTS))
+            self._codec().read_weights(self._exchange.path(self._weights_file))
         elif not self._codec().read_update(self._exchange.path("update.safetensors")):
             self._exchange.send("astray", update=update)
             return False

@@ -67,7 +67,9 @@ class Weights:
         # An evaluation can change buffers, so they count only if there is nothing else.
         names = self._aliases.keys() - set(self.buffers) or self._aliases.keys()
         try:
-            tensors = self.current()
+            # Reading FSDP's state frees its gathered weights, which one process must not do alone.
+            is_sharded = any(tensor.shard for tensor in self.latest.values())
+            tensors = self.latest if is_sharded else self.current()
             return [tensors[name].checksum() for name in sorted(names)]
         except (Error, RuntimeError):
             return None

@@ -12,7 +12,7 @@ from ._data_order import DataOrder
 from ._error import Error
 from ._exchange import Exchange
 from ._follower import Follower
-from ._group import Group
+from ._group import Group, is_first_process, reminder_to_join
 from ._numbers import METRICS_PER_MESSAGE, finite_metrics, valid_metrics, whole_number
 from ._round import Round
 from ._round_iterator import RoundIterator
@@ -92,9 +92,10 @@ def rounds(
             "rounds() was called twice in one job; train everything in one loop, "
             "with several models in a torch.nn.ModuleDict, or make a job for each"
         )
-    group = Group.find()
+    with reminder_to_join():
+        group = Group.find()
+        channels = group.connect(exchange.path(""))
     starter = RoundStarter(group, seed, schedule, data_order)
-    channels = group.connect(exchange.path(""))
     if group.rank == 0:
         _state.session = Session(exchange, weights, starter, channels)
     else:
@@ -154,11 +155,9 @@ def is_leader() -> bool:
             session.stop_early()
         if session.is_leader is not None:
             return session.is_leader
-        if isinstance(session, Follower):
-            return False
     # In local SGD, torchrun's `RANK` counts only the processes of one worker.
-    if "SCHEDHOST_ROUNDS" in os.environ and os.environ.get("SCHEDHOST_RANK", "0") != "0":
-        return False
+    if "SCHEDHOST_ROUNDS" in os.environ:
+        return os.environ["SCHEDHOST_RANK"] == "0" and is_first_process()
     return (os.environ.get("RANK") or os.environ.get("SCHEDHOST_RANK", "0")) == "0"
 
 

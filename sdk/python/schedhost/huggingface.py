@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ._callbacks import start_stepper
+from ._callbacks import is_local_sgd, known_loaders, known_scheduler, refuse_deepspeed
+from ._data_order import DataOrder
 from ._stepper import Stepper
 
 __all__ = ["LocalSgdCallback"]
@@ -32,22 +33,28 @@ class LocalSgdCallback(TrainerCallback):
         self._frozen = frozen
         self._stepper: Stepper | None = None
         self._metrics: dict[str, object] = {}
+        self._first_step = 0
+        self._trainers_first_step = 0
         self._final_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if not is_local_sgd():
+            return
+        if args.deepspeed:
+            refuse_deepspeed()
         model = parts["model"]
-        self._stepper = start_stepper(
+        loaders = known_loaders(parts["train_dataloader"])
+        self._stepper = Stepper(
             model,
             frozen=self._frozen,
             optimizer=parts["optimizer"],
-            scheduler=parts["lr_scheduler"],
-            loader=parts["train_dataloader"],
-            batches_per_step=args.gradient_accumulation_steps,
+            scheduler=known_scheduler(parts["lr_scheduler"]),
+            loader=DataOrder(loaders, args.gradient_accumulation_steps, has_epochs=True),
         )
-        if self._stepper is None:
-            return
+        self._trainers_first_step = state.global_step
         if self._stepper.round is not None:
-            state.global_step = self._stepper.round.step
+            self._first_step = self._stepper.round.step
+            state.global_step = self._first_step
             return
         # The job is over, but the trainer cannot be stopped before its first step.
         trained = (it for it in model.parameters() if it.requires_grad)
@@ -63,13 +70,24 @@ class LocalSgdCallback(TrainerCallback):
         samples = args.train_batch_size * args.gradient_accumulation_steps
         if not self._stepper.step(samples=samples, **self._metrics):
             control.should_training_stop = True
-        elif control.should_training_stop:
-            # The trainer may now evaluate and save, which it should do with the final average.
-            self._stepper.finish()
+        self._finish_if_stopping(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if logs and "loss" in logs:
-            self._metrics["loss"] = float(logs["loss"])
+        if not logs or "loss" not in logs:
+            return
+        loss = float(logs["loss"])
+        if "loss" not in self._metrics:
+            # The trainer divides its first loss by steps that this worker has skipped, too.
+            counted = state.global_step - self._trainers_first_step
+            loss *= counted / max(state.global_step - self._first_step, 1)
+        self._metrics["loss"] = loss
+
+    def _finish_if_stopping(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Ends this worker's rounds before the trainer saves, or loads its best checkpoint."""
+        if self._stepper is not None and control.should_training_stop:
+            self._stepper.finish()
+
+    on_epoch_end = on_evaluate = on_save = _finish_if_stopping
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._stepper is not None:

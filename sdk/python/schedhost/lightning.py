@@ -12,7 +12,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ._callbacks import start_stepper
+from ._callbacks import is_local_sgd, known_loaders, known_scheduler, refuse_deepspeed
+from ._data_order import DataOrder
 from ._stepper import Stepper
 from ._trainer import batch_size_of
 
@@ -33,22 +34,27 @@ class LocalSgdCallback(_Callback):  # type: ignore[misc]
     def __init__(self, *, frozen: Iterable[str] = ()) -> None:
         self._frozen = frozen
         self._stepper: Stepper | None = None
+        self._data_order: DataOrder | None = None
         self._last_global_step = 0
         self._samples = 0
         # These batches of the first epoch were taken by earlier workers.
         self._skipped_batches = 0
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._stepper = start_stepper(
+        if not is_local_sgd():
+            return
+        if type(trainer.strategy).__name__ == "DeepSpeedStrategy":
+            refuse_deepspeed()
+        self._data_order = DataOrder(
+            _loaders(trainer), trainer.accumulate_grad_batches, has_epochs=True
+        )
+        self._stepper = Stepper(
             module,
             frozen=self._frozen,
             optimizer=trainer.optimizers,
-            scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],
-            loader=trainer.fit_loop._combined_loader.flattened,
-            batches_per_step=trainer.accumulate_grad_batches,
+            scheduler=known_scheduler([it.scheduler for it in trainer.lr_scheduler_configs]),
+            loader=self._data_order,
         )
-        if self._stepper is None:
-            return
         if self._stepper.round is None:
             _stop(trainer)
             return
@@ -58,6 +64,11 @@ class LocalSgdCallback(_Callback):  # type: ignore[misc]
         # The trainer has made an iterator with the old order, which it would use in epoch 0.
         if trainer.current_epoch == 0:
             iter(trainer.fit_loop._data_fetcher)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        # With `reload_dataloaders_every_n_epochs`, the trainer may have made new loaders.
+        if self._data_order is not None:
+            self._data_order.adopt(_loaders(trainer), trainer.current_epoch, self._skipped_batches)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         # The trainer resets these counts when an epoch begins, so they cannot be set any earlier.
@@ -104,6 +115,10 @@ class LocalSgdCallback(_Callback):  # type: ignore[misc]
             for tracker in (progress.current, progress.total):
                 _add(tracker, epoch - tracker.completed)
             self._skipped_batches = steps * accumulated
+
+
+def _loaders(trainer: Any) -> list[object]:
+    return known_loaders(trainer.fit_loop._combined_loader.flattened)
 
 
 def _add(tracker: Any, count: int) -> None:

@@ -9,6 +9,7 @@ import schedhost
 from schedhost._data_order import DataOrder
 from schedhost._group import Group
 from schedhost._schedule import Schedule
+from schedhost._trainer import _repeat_batches
 
 SCHEDULERS = {
     "cosine": lambda it: schedulers.CosineAnnealingLR(it, 40),
@@ -63,7 +64,7 @@ def test_something_that_is_no_scheduler_or_loader_is_refused():
 
 def batches(count, *, step=0, slot=0, group=None, **options):
     loader = DataLoader(range(23), **{"batch_size": 4, **options})
-    DataOrder(loader).begin(7, slot, group or Group(), 2 if step else 1, step)
+    DataOrder(loader).begin(7, slot, 2, group or Group(), 2 if step else 1, step)
     seen = []
     while len(seen) < count:
         # Other draws, such as dropout's, must not change the order.
@@ -84,6 +85,32 @@ def batches(count, *, step=0, slot=0, group=None, **options):
 )
 def test_a_new_worker_goes_on_with_the_next_batch(options):
     assert batches(20, step=9, **options) == batches(29, **options)[9:]
+
+
+def test_a_pass_that_is_cut_short_loses_no_prefetched_batch():
+    loader = DataLoader(range(23), 4, shuffle=True, num_workers=1)
+    DataOrder(loader).begin(7, 0, 2, Group(), 1, 0)
+    seen = [batch.tolist() for _ in range(4) for _, batch in zip(range(2), loader)]
+    assert seen == batches(8, shuffle=True)
+
+
+def test_workers_read_an_unshuffled_loader_from_different_places():
+    assert batches(6, slot=1) == batches(6, step=3)
+
+
+@pytest.mark.parametrize("position", ["x", '{"steps": [1e15]}', '{"steps": [41]}', "{}"])
+def test_a_position_that_makes_no_sense_is_only_a_warning(position, capsys):
+    Worker("one cycle").schedule.move_to(position, has_kept_up=False)
+    assert "cannot be put where" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("is_random", "expected"), [(False, [2, 3, 0]), (True, [0, 1, 2])])
+def test_a_job_module_skips_the_batches_of_an_order_that_is_not_random(is_random, expected):
+    def make_batches(*_):
+        return ((index, is_random and torch.rand(1)) for index in range(4))
+
+    remaining = _repeat_batches(make_batches, 0, 1, 1, skipped=4002)
+    assert [next(remaining)[0] for _ in range(3)] == expected
 
 
 def test_each_epoch_worker_and_process_has_an_order_of_its_own():

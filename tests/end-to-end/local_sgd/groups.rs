@@ -53,6 +53,24 @@ fn the_shards_of_an_fsdp_worker_are_averaged_and_can_stop_early() {
 }
 
 #[test]
+fn a_break_in_one_process_stops_its_whole_worker() {
+    let keys = format!("local_steps = 4\n{LAUNCHER}");
+    let hook = "has_stopped = rnd.number == 2 and name in ('0-0', '1-1')";
+    let command = ["python", "worker.py", "@OUT@", "ddp", hook];
+    assert_eq!(workers(&train(&require_torch!(), &keys, &command, true)), json!([2, 2]));
+}
+
+#[test]
+fn a_process_that_exits_with_an_error_does_not_leave_the_others_waiting() {
+    let hook = "schedhost._group._EXIT_WAIT_SECONDS = 1; name == '0-1' and sys.exit(7)";
+    let world = World::new().with_programs(&require_torch!());
+    world.write("worker.py", include_str!("../scripts/group_worker.py"));
+    let command = ["python", "worker.py", "@OUT@", "ddp", hook];
+    world.configure(&format!("[jobs.train]\ncommand = {command:?}\nrounds = 3\n{LAUNCHER}"));
+    world.run(&["run"]).exits(1);
+}
+
+#[test]
 fn an_fsdp_worker_compresses_and_overlaps() {
     let keys = format!("local_steps = 30\ncompress = 'sparse'\noverlap = true\n{LAUNCHER}");
     train(&require_torch!(), &keys, &["python", "worker.py", "@OUT@", "fsdp"], false);

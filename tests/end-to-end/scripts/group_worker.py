@@ -57,6 +57,10 @@ for rnd in schedhost.rounds(wrapped, optimizer=optimizer):
     rnd.report(samples=rnd.process_rank + 1, process=rnd.process_rank)
     if has_stopped:
         break
+# Only the first process checks the weights at a report, which must not upset FSDP's collectives.
+with torch.no_grad():
+    for _ in range(2):
+        schedhost.report(output=model(torch.ones(1, 4)))
 record["final"] = whole_model()
 record["is_leader"] = schedhost.is_leader()
 schedhost.report(local_rank=int(os.environ["LOCAL_RANK"]))

@@ -1,7 +1,6 @@
 //! Writes results as differences, and carries what the codec leaves out into the next result.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet, HashMap},
     io::{self, Write},
 };
@@ -19,6 +18,8 @@ pub struct Compressor {
     pub codec: Codec,
     /// For each packed tensor, the changes that have been neither sent nor left in the weights.
     residuals: HashMap<String, Vec<f32>>,
+    /// The starting values of one tensor. The memory is used again for the next.
+    start: Tensor,
 }
 
 /// A result's differences from the job's model, as far as they have been packed.
@@ -32,7 +33,7 @@ pub struct Differences {
 
 impl Compressor {
     pub fn new(codec: Codec) -> Self {
-        Self { codec, residuals: HashMap::new() }
+        Self { codec, residuals: HashMap::new(), start: Tensor::default() }
     }
 
     pub fn drop_residuals(&mut self) {
@@ -87,31 +88,39 @@ impl Compressor {
                 output.truncate(start);
                 return false;
             }
-            output.extend_from_slice(&self.codec.take(changes));
+            self.codec.take(changes, output);
         }
         true
     }
 
-    /// Returns the values from which the worker trains a tensor of the job's model. The codec may
-    /// move some of the residual into them, from where the next result takes it again.
-    pub fn starting_values<'a>(&mut self, global: &'a Tensor) -> Cow<'a, Tensor> {
+    /// Returns the values from which the worker trains a tensor, if they are not those of the job's
+    /// model. The codec may move some of the residual into them, from where the next result takes it.
+    pub fn starting_values(&mut self, global: &Tensor) -> Option<&Tensor> {
         let share = self.codec.feedback().in_weights;
-        let residual = self.residuals.get_mut(&global.layout.name).filter(|_| share > 0.0);
-        let Some((residual, floats)) = residual.zip(floats::of(global.layout.dtype)) else {
-            return Cow::Borrowed(global);
-        };
-        let mut start = global.clone();
-        let new = start.bytes_mut().chunks_mut(floats.chunk_bytes());
+        let residual = self.residuals.get_mut(&global.layout.name).filter(|_| share > 0.0)?;
+        let floats = floats::of(global.layout.dtype)?;
+        self.start.reshape(global.layout.clone());
+        let new = self.start.bytes_mut().chunks_mut(floats.chunk_bytes());
         let old = global.bytes().chunks(floats.chunk_bytes());
+        let mut moved = Vec::new();
         for ((residual, new), old) in residual.chunks_mut(CHUNK_ELEMENTS).zip(new).zip(old) {
-            floats.apply(new, &schedhost_codec::scaled(residual, share));
+            schedhost_codec::scale(residual, share, &mut moved);
+            new.copy_from_slice(old);
+            floats.apply(new, &moved);
             floats.add_change(residual, old, new);
         }
-        Cow::Owned(start)
+        Some(&self.start)
     }
 }
 
 impl Differences {
+    /// Begins another result, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.letters.clear();
+        self.bytes.clear();
+        self.added = Model::default();
+    }
+
     /// Writes the difference file. `ties` maps each alias to the name of its tensor.
     pub fn write(
         &self,

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use schedhost_codec::{Codec, Real};
 
 /// Tensors are worked on in chunks, so that temporary values stay in the processor's cache.
-pub const CHUNK_ELEMENTS: usize = 4 * Codec::CHUNK_ALIGNMENT;
+pub const CHUNK_ELEMENTS: usize = Codec::CHUNK_ALIGNMENT;
 
 /// The operations on one float dtype. All the slices of a call have the same number of elements.
 pub trait Floats {

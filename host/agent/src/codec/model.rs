@@ -31,12 +31,17 @@ impl Tensor {
         layout: TensorLayout,
         input: &mut TensorReader<impl Read>,
     ) -> io::Result<()> {
+        self.reshape(layout);
+        input.read(self.bytes_mut())
+    }
+
+    /// Makes room for another tensor, whose bytes the caller must fill in.
+    pub fn reshape(&mut self, layout: TensorLayout) {
         let words = layout.bytes().div_ceil(size_of::<u64>());
         if words > self.words.len() {
             self.words = vec![0; words];
         }
         self.layout = layout;
-        input.read(self.bytes_mut())
     }
 
     pub fn bytes(&self) -> &[u8] {

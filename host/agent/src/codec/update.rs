@@ -47,6 +47,9 @@ fn apply_differences(
     update: &mut TensorReader<impl Read>,
 ) -> io::Result<Vec<(String, crc32fast::Hasher)>> {
     let letters = update.metadata.remove(ENCODINGS_KEY).unwrap_or_default();
+    if letters.len() != model.tensors.len() {
+        return Err(mismatch());
+    }
     let mut tensors = Vec::from_iter(&mut model.tensors);
     tensors.sort_by_key(|&(name, ref tensor)| storage_order(name, tensor.layout.dtype));
     let mut checksums = Vec::new();

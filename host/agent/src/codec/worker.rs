@@ -1,7 +1,6 @@
 //! Keeps a worker's copies of the model between requests.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     io::{self, Read, Write},
     path::Path,
@@ -44,8 +43,10 @@ pub struct Worker {
     kept: Option<Model>,
     /// The checksum of each tensor that the worker was given with other values than the job's.
     start_checksums: BTreeMap<String, u32>,
-    /// The tensor that is being handled. Its memory is used again for the next.
+    /// The tensor and the result that are being handled. Their memory is used again for the next,
+    /// because fresh pages would take longer than the arithmetic.
     current: Tensor,
+    differences: Differences,
 }
 
 impl Worker {
@@ -57,6 +58,7 @@ impl Worker {
             kept: None,
             start_checksums: BTreeMap::new(),
             current: Tensor::default(),
+            differences: Differences::default(),
         }
     }
 
@@ -81,12 +83,13 @@ impl Worker {
         self.start_checksums.clear();
         output.write_all(&self.global.header(BTreeMap::new()).encode())?;
         for global in self.global.in_storage_order() {
-            let start = starting_values(self.compressor.as_mut().filter(|_| !is_final), global);
-            if let Cow::Owned(start) = &start {
+            let compressor = self.compressor.as_mut().filter(|_| !is_final);
+            let start = compressor.and_then(|compressor| compressor.starting_values(global));
+            if let Some(start) = start {
                 self.start_checksums
                     .insert(start.layout.name.clone(), crc32fast::hash(start.bytes()));
             }
-            output.write_all(start.bytes())?;
+            output.write_all(start.unwrap_or(global).bytes())?;
         }
         Ok(())
     }
@@ -104,13 +107,14 @@ impl Worker {
         let Some(compressor) = &mut self.compressor else {
             return overwrite(path, |file| kept.ok_or_else(mismatch)?.write(ties, file));
         };
-        let mut differences = Differences::default();
+        let differences = &mut self.differences;
+        differences.clear();
         for tensor in kept.iter().flat_map(|kept| kept.in_storage_order()) {
-            compressor.add(&mut differences, tensor, &self.global, &self.buffers)?;
+            compressor.add(differences, tensor, &self.global, &self.buffers)?;
         }
         while let Some(layout) = local.next_tensor() {
             self.current.read(layout, &mut local)?;
-            compressor.add(&mut differences, &self.current, &self.global, &self.buffers)?;
+            compressor.add(differences, &self.current, &self.global, &self.buffers)?;
         }
         overwrite(path, |file| differences.write(&self.global, ties, file))
     }
@@ -127,8 +131,13 @@ impl Worker {
             let Some(global) = self.global.counterpart(&self.current.layout)? else { continue };
             let name = &global.layout.name;
             let Some(mut tensor) = sent.remove(name) else { continue };
-            let start = starting_values(self.compressor.as_mut(), global);
-            merge_tensor(&mut tensor, &self.current, &start, self.buffers.contains(name));
+            let start = self.compressor.as_mut().and_then(|it| it.starting_values(global));
+            merge_tensor(
+                &mut tensor,
+                &self.current,
+                start.unwrap_or(global),
+                self.buffers.contains(name),
+            );
             kept.tensors.insert(name.clone(), tensor);
         }
         // Any other tensor was frozen here, and another worker has changed it.
@@ -173,10 +182,6 @@ impl Worker {
         }
         Ok(comparison)
     }
-}
-
-fn starting_values<'a>(compressor: Option<&mut Compressor>, global: &'a Tensor) -> Cow<'a, Tensor> {
-    compressor.map_or(Cow::Borrowed(global), |compressor| compressor.starting_values(global))
 }
 
 /// Sets `sent` to `average`, plus the change from its old values to `local`.

@@ -9,7 +9,7 @@ use schedhost_api::{
 };
 use schedhost_core::{Job, State};
 use schedhost_runtime::StateFolder;
-use schedhost_store::Store;
+use schedhost_store::{Filter, Store};
 
 use crate::{
     error::Result,
@@ -84,9 +84,12 @@ pub(crate) async fn resume(
     if let Some(rounds) = rounds {
         let ids = jobs.clone();
         let check = move |store: &Store, state: &StateFolder| {
+            let unended =
+                Filter { states: Some(vec![State::Queued, State::Running]), ..Filter::default() };
+            let unended: Vec<Job> = store.find(&unended)?.try_collect()?;
             for job in ids.into_iter().filter_map(|id| store.job(id).transpose()) {
                 let job = job?;
-                if let Some(why) = why_not_extended(&job, rounds, state) {
+                if let Some(why) = why_not_extended(&job, rounds, &unended, state) {
                     let message = format!("job {} cannot go on to round {rounds}: {why}", job.id);
                     return Err(ApiError::invalid(message).into());
                 }
@@ -98,7 +101,12 @@ pub(crate) async fn resume(
     Ok(scheduler.engine.resume(jobs, rounds, credentials).await?)
 }
 
-fn why_not_extended(job: &Job, rounds: u32, state: &StateFolder) -> Option<String> {
+fn why_not_extended(
+    job: &Job,
+    rounds: u32,
+    unended: &[Job],
+    state: &StateFolder,
+) -> Option<String> {
     let committed = job.training.committed;
     let model = state.job(job.id).model(job).filter(|_| job.state() == State::Succeeded);
     if job.spec.local_sgd.is_none() {
@@ -107,6 +115,8 @@ fn why_not_extended(job: &Job, rounds: u32, state: &StateFolder) -> Option<Strin
         Some("it has not ended; wait for it, or kill it first".into())
     } else if rounds <= committed {
         Some(format!("it has completed {committed} already; `--rounds` is the new total"))
+    } else if let Some(later) = unended.iter().find(|other| other.after.contains(&job.id)) {
+        Some(format!("job {} still needs its results; wait for that job, or kill it", later.id))
     } else {
         let missing = model.filter(|model| !model.exists());
         missing.map(|model| format!("its model is gone; put it back at {}", model.display()))

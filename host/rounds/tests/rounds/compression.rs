@@ -58,6 +58,12 @@ fn packed(codec: Codec, scale: f32, levels: &[i8]) -> Array {
     })
 }
 
+fn sparse(values: &[f32]) -> Array {
+    let mut packed = Vec::new();
+    Codec::Sparse.pack(values, &mut packed);
+    bytes(packed)
+}
+
 fn unpacked(codec: Codec, array: &Array) -> Vec<f32> {
     let block = |block: &[u8]| {
         let (scale, levels) = block.split_first_chunk().unwrap();
@@ -201,7 +207,7 @@ fn workers_that_did_not_send_a_sparse_element_are_taken_to_agree_in_part() {
         let mut values = [0.0; 4096];
         values[7] = 1.0;
         values[4000] = own;
-        differences([bytes(Codec::Sparse.pack(&values))])
+        differences([sparse(&values)])
     };
     job.even_round([1.0, 0.0, 0.0, 0.0].map(result));
     let weights = job.weights().tensors["w"].values();
@@ -215,7 +221,7 @@ fn an_update_has_the_same_size_for_any_number_of_workers() {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut result = || {
         let values = Vec::from_iter((0..100_000).map(|_| rng.f32() - 0.5));
-        (differences([bytes(Codec::Sparse.pack(&values))]), 1.0)
+        (differences([sparse(&values)]), 1.0)
     };
     for workers in [1, 16] {
         let mut job = compressed(Codec::Sparse, &single_tensor(f32s(&vec![0.0; 100_000])));

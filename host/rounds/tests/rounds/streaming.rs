@@ -21,7 +21,9 @@ fn average_in_two_halves(rest_arrives: bool) -> Option<Contents> {
     let path = folder.write(first);
     let arrival = ProgressWriter::default();
     arrival.add(0..first.len() as u64);
-    let checkpoint = WeightsFile::open_growing(&path, arrival.progress()).unwrap();
+    let open = |max_bytes| WeightsFile::open_growing(&path, arrival.progress(), max_bytes);
+    assert!(open(result.len() as u64 - 1).is_err(), "the header claims more than may come");
+    let checkpoint = open(u64::MAX).unwrap();
 
     let (sender, outputs) = mpsc::channel();
     let pending = thread::scope(|scope| {

@@ -24,8 +24,8 @@ pub(super) struct JobFiles {
     reports: ReportSender,
     /// What the workers of each running local-SGD job share.
     caches: HashMap<JobId, Arc<ModelCache>>,
-    /// The round that each job's workers are training in.
-    streams: HashMap<JobId, Arc<RoundStream>>,
+    /// The round that each job's workers are training in, by job and attempt.
+    streams: HashMap<(JobId, usize), Arc<RoundStream>>,
 }
 
 impl JobFiles {
@@ -49,7 +49,8 @@ impl JobFiles {
         let seat = match command {
             WorkerCommand::Train { round, .. } => {
                 let new_stream = || RoundStream::new(round, models.clone());
-                let stream = self.streams.entry(job.id).or_insert_with(new_stream);
+                let stream =
+                    self.streams.entry((job.id, job.attempts.len())).or_insert_with(new_stream);
                 Some(stream.seat(member, job.members[member.index].slot()))
             }
             _ => None,
@@ -67,7 +68,7 @@ impl JobFiles {
         let id = job.id;
         let models = self.models(job);
         let reports = self.reports.clone();
-        let stream = self.streams.remove(&id);
+        let stream = self.streams.remove(&(id, job.attempts.len()));
         let results = Vec::from_iter(results.into_iter().map(|(member, samples)| RoundResult {
             member,
             samples,
@@ -97,10 +98,10 @@ impl JobFiles {
         self.start(id, work, move |outcome| Input::Gathered(id, outcome));
     }
 
-    /// Drops what the workers of a job's attempt shared.
+    /// Drops what the workers of a job shared.
     pub fn forget(&mut self, id: JobId) {
         self.caches.remove(&id);
-        self.streams.remove(&id);
+        self.streams.retain(|&(job, _), _| job != id);
     }
 
     pub fn delete_model(&self, job: &Job, round: u32) {

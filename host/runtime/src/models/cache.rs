@@ -14,6 +14,10 @@ use schedhost_rounds::WeightsFile;
 use super::files::{Models, selections_folder};
 use crate::tasks::run_blocking;
 
+/// A selection is a further copy on the host, and its upload cannot be shared with workers that
+/// need the whole model. So it must be at most this share of the model.
+const MAX_SELECTED_SHARE: f64 = 0.9;
+
 type Hashes = BTreeMap<String, String>;
 
 pub(crate) struct ModelCache {
@@ -25,13 +29,6 @@ pub(crate) struct ModelCache {
     hashes: Mutex<Option<(u32, Hashes)>>,
     /// This is held while a selection is written, so that all the workers get the same file.
     selecting: Mutex<()>,
-}
-
-/// What a worker lacks of a model.
-pub(crate) enum Lacking {
-    Everything,
-    /// It lacks the tensors in this file, which may be none.
-    Only(PathBuf),
 }
 
 impl ModelCache {
@@ -75,20 +72,29 @@ impl ModelCache {
         Ok(model.clone())
     }
 
-    /// Compares the model of `round`, which is in the file `weights`, with a worker's hashes.
-    pub fn lacking(&self, round: u32, weights: &Path, theirs: &Hashes) -> Result<Lacking> {
+    /// Returns a file with the tensors that a worker with these hashes lacks of the model of `round`,
+    /// which is in `weights`. Returns `None` if the worker had better be sent the whole model.
+    pub fn select_lacking(
+        &self,
+        round: u32,
+        weights: &Path,
+        theirs: &Hashes,
+    ) -> Result<Option<PathBuf>> {
+        let model = WeightsFile::open(weights)?;
         let mut hashes = self.hashes.lock();
         let (_, ours) = match hashes.take().filter(|(known, _)| *known == round) {
             Some(known) => hashes.insert(known),
-            None => hashes.insert((round, WeightsFile::open(weights)?.digests()?)),
+            None => hashes.insert((round, model.digests()?)),
         };
         let differing = ours.iter().filter(|&(name, hash)| theirs.get(name) != Some(hash));
         let differing = Vec::from_iter(differing.map(|(name, _)| name.clone()));
         // A worker with another model needs the whole file, to say what the difference is.
-        if differing.len() == ours.len() || theirs.keys().any(|name| !ours.contains_key(name)) {
-            return Ok(Lacking::Everything);
-        }
-        self.select(round, weights, &differing).map(Lacking::Only)
+        let has_other_tensors = theirs.keys().any(|name| !ours.contains_key(name));
+        let is_small =
+            model.bytes_of(&differing) as f64 <= MAX_SELECTED_SHARE * model.bytes() as f64;
+        (is_small && !has_other_tensors)
+            .then(|| self.select(round, weights, &differing))
+            .transpose()
     }
 
     /// Returns a file with the named tensors of `source`. It is deleted with the model of `round`.

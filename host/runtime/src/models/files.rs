@@ -216,10 +216,12 @@ impl Models {
         self.save_weights(self.after(round).weights, path)
     }
 
-    /// Deletes the files of a job that has succeeded. Only the last momentum stays, since the saved
-    /// model has all the rest that further rounds would need.
+    /// Deletes the files of a job that has succeeded. The last momentum stays, because further
+    /// rounds need it beside the saved model.
     pub fn remove_all(&self, round: u32) {
-        let momentum = self.after(round).momentum;
+        let ModelFiles { weights, momentum, .. } = self.after(round);
+        // The weights go first, since it is their absence that makes `restore` do its work.
+        fs::remove_file(weights).ok();
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let path = entry.path();
             if path != momentum {

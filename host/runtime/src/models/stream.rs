@@ -30,11 +30,18 @@ pub(crate) struct RoundStream {
 struct State {
     /// The workers that are still training.
     awaited: BTreeSet<MemberId>,
-    /// The results that have been announced, by slot, and how much of each has arrived.
-    announced: BTreeMap<u32, (RoundResult, Progress)>,
+    /// The results that have been announced, by slot.
+    announced: BTreeMap<u32, Arrival>,
     guess: Option<Guess>,
     /// Whether a guess has been made, or is too late.
     is_closed: bool,
+}
+
+/// A result that is being downloaded.
+struct Arrival {
+    result: RoundResult,
+    progress: Progress,
+    max_bytes: u64,
 }
 
 struct Guess {
@@ -73,17 +80,19 @@ impl RoundStream {
         }
     }
 
-    fn start_guess(&self, announced: BTreeMap<u32, (RoundResult, Progress)>) -> Option<Guess> {
-        let results = Vec::from_iter(announced.values().map(|&(result, _)| result));
+    fn start_guess(&self, announced: BTreeMap<u32, Arrival>) -> Option<Guess> {
+        let results = Vec::from_iter(announced.values().map(|arrival| arrival.result));
         let arrivals: BTreeMap<_, _> =
-            announced.into_values().map(|(result, progress)| (result.member, progress)).collect();
+            announced.into_values().map(|arrival| (arrival.result.member, arrival)).collect();
         let round = self.round;
         let models = self.models.clone();
         let output = self.output.clone();
         let guessed = results.clone();
         let average = move || {
-            let open =
-                |member, path: &_| WeightsFile::open_growing(path, arrivals[&member].clone());
+            let open = |member, path: &_| {
+                let Arrival { progress, max_bytes, .. } = &arrivals[&member];
+                WeightsFile::open_growing(path, progress.clone(), *max_bytes)
+            };
             models.average(round, &guessed, open, |file| _ = output.set(file.into()))
         };
         // The thread ends by itself, because a download that is given up fails its reads.
@@ -100,13 +109,15 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// Announces the worker's result. The caller must record the download in the returned writer.
-    pub fn announce(&self, &Work { samples, steps, .. }: &Work) -> ProgressWriter {
-        let arrival = ProgressWriter::default();
+    /// Announces the worker's result. The caller must record the download in the returned writer,
+    /// and end it at `max_bytes`.
+    pub fn announce(&self, &Work { samples, steps, .. }: &Work, max_bytes: u64) -> ProgressWriter {
+        let writer = ProgressWriter::default();
         let result = RoundResult { member: self.member, samples, steps };
-        self.stream.state.lock().announced.insert(self.slot, (result, arrival.progress()));
+        let arrival = Arrival { result, progress: writer.progress(), max_bytes };
+        self.stream.state.lock().announced.insert(self.slot, arrival);
         self.stream.stop_awaiting(self.member);
-        arrival
+        writer
     }
 
     /// Waits until the file that the workers will need has been begun, which may never happen.

@@ -126,5 +126,6 @@ record! {
         training_time: Duration,
         compress: Option<Compression>,
         overlap: bool,
+        rounds: u32,
     }
 }

@@ -14,6 +14,7 @@ use crate::{
 
 const WORKERS: usize = 4;
 const ROUNDS: u64 = 64;
+const TARGET_LOSS: f64 = 2.4;
 const SEEDS: [u32; 3] = [0, 1, 2];
 /// Each model's name and files. The first file is the script.
 const GPT: (&str, &[&str]) = ("a GPT", &["examples/gpt/train.py"]);
@@ -48,23 +49,22 @@ impl Training {
         let locations =
             servers.iter().zip(&relays).map(|(it, relay)| Location::Remote(it, relay.port()));
         let torch = test::torch(true)?.context("PyTorch is missing")?;
+        let script = files[0].rsplit('/').next().unwrap_or_default().to_owned();
         let keys = format!(
-            "command = 'true'\nrounds = {ROUNDS}\nlocal_steps = 15\n\
-             env = {{ MNIST_DIR = {:?}, OMP_NUM_THREADS = '1' }}",
+            "command = 'exec python {script} --seed $SEED --target $TARGET'\nrounds = {ROUNDS}\nlocal_steps = 15\n\
+             env = {{ MNIST_DIR = {:?}, OMP_NUM_THREADS = '1', SEED = '0', TARGET = '0' }}",
             test::FASHION_MNIST
         );
         let sgd_job =
             SgdJob::new(&harness.binary()?, &Vec::from_iter(locations), &torch, files, &keys)?;
-        let script = files[0].rsplit('/').next().unwrap_or_default().to_owned();
         Ok(Self { sgd_job, script, relays, _servers: servers })
     }
 
     /// Returns the job's metrics, and all the bytes that crossed the link in either direction.
-    fn run(&self, flags: &str, arguments: &str) -> Result<(Metrics, u64)> {
+    fn run(&self, flags: &str) -> Result<(Metrics, u64)> {
         let total = || self.relays.iter().map(|it| it.bytes_up() + it.bytes_down()).sum::<u64>();
         let before = total();
-        let metrics =
-            self.sgd_job.run(&format!("{flags} -- python {} {arguments}", self.script))?;
+        let metrics = self.sgd_job.run(flags)?;
         Ok((metrics, total() - before))
     }
 
@@ -73,7 +73,7 @@ impl Training {
         let mut losses = Vec::new();
         let mut all_bytes = 0;
         for seed in seeds {
-            let (metrics, bytes) = self.run(flags, &format!("--seed {seed} --target 0"))?;
+            let (metrics, bytes) = self.run(&format!("{flags} --env SEED={seed}"))?;
             losses.push(metrics.get("held_out_loss")?);
             all_bytes += bytes;
         }
@@ -88,11 +88,11 @@ pub fn codecs(harness: &mut Harness) -> Result<()> {
     for (name, files) in [GPT, FASHION] {
         let training = Training::new(harness, files, WORKERS)?;
         // A machine's first job also uploads schedhost's own files, so that job is not measured.
-        training.run("--rounds 1", "")?;
+        training.run("--rounds 1")?;
         let measure = |compress: &str| {
             let flags = format!("--compress {compress}");
             let (loss, job_bytes) = training.mean_over(&SEEDS, &flags)?;
-            let (_, short_bytes) = training.run(&format!("{flags} --rounds 1"), "")?;
+            let (_, short_bytes) = training.run(&format!("{flags} --rounds 1"))?;
             eprintln!("{name} {flags}: {job_bytes} bytes in the whole job");
             anyhow::Ok((loss, Figure::Bytes((job_bytes - short_bytes) / (ROUNDS - 1))))
         };
@@ -138,7 +138,8 @@ pub fn scaling(harness: &mut Harness) -> Result<()> {
         let training = Training::new(harness, GPT.1, workers)?;
         let mut sum = 0.0;
         for seed in SEEDS {
-            let (metrics, _) = training.run("--compress none", &format!("--seed {seed}"))?;
+            let (metrics, _) =
+                training.run(&format!("--env SEED={seed} --env TARGET={TARGET_LOSS}"))?;
             let loss = metrics.get("held_out_loss")?;
             let steps = metrics.get("steps_to_target")?;
             eprintln!(

@@ -263,7 +263,9 @@ fn commit_round(job: &mut Job, round: &mut Round, now: Timestamp) {
     job.training.committed = round.number;
     let work = round.work.values_mut().map(|work| (work.steps, work.schedule.take()));
     if let Some((steps, schedule)) = work.max_by_key(|&(steps, _)| steps) {
-        job.training.steps = job.training.steps.saturating_add(steps);
+        // A worker's machine may claim any number.
+        let limit = job.spec.local_sgd.and_then(|sgd| sgd.local_steps).unwrap_or(u32::MAX.into());
+        job.training.steps = job.training.steps.saturating_add(steps.min(limit));
         job.training.schedule = schedule;
     }
     job.metrics.extend(round.metrics());

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::request::{RoundRequest, Transfer};
 use crate::{
     member::{messages::Inbox, record::MemberRecord, reporter::Reporter},
-    models::{Lacking, Seat},
+    models::Seat,
     tasks::run_blocking,
 };
 
@@ -19,8 +19,13 @@ pub(super) struct ModelSender<'a> {
     exchange: &'a Exchange,
     inbox: &'a Inbox,
     reporter: &'a Reporter,
-    /// The round whose model this sender has last given the worker.
-    last_sent: Mutex<Option<u32>>,
+    last_sent: Mutex<Option<SentModel>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct SentModel {
+    round: u32,
+    is_whole: bool,
 }
 
 impl<'a> ModelSender<'a> {
@@ -48,8 +53,6 @@ impl<'a> ModelSender<'a> {
             let (transfer, path) = self.smallest_form(request).await?;
             bytes += self.send_as(request, transfer, path).await?;
         }
-        self.inbox.take_initial_hashes();
-        *self.last_sent.lock() = Some(request.committed());
         Ok(bytes)
     }
 
@@ -76,6 +79,10 @@ impl<'a> ModelSender<'a> {
     /// This returns only if it fails.
     pub async fn resend_on_mismatch(&self, request: &RoundRequest) -> Result<Infallible> {
         let round = request.committed();
+        // A restarted daemon reads the worker's old complaint again.
+        if *self.last_sent.lock() == Some(SentModel { round, is_whole: true }) {
+            return std::future::pending().await;
+        }
         self.inbox.wait_for_checksum_mismatch(round).await;
         // A worker that was left out may simply have skipped a model.
         if request.is_counted() {
@@ -91,7 +98,13 @@ impl<'a> ModelSender<'a> {
 
     async fn send_as(&self, request: &RoundRequest, form: Transfer, path: PathBuf) -> Result<u64> {
         let command = request.to_json(form).to_string();
-        Ok(self.exchange.send(&path, form.file_name(), Some(&command)).await?)
+        let bytes = self.exchange.send(&path, form.file_name(), Some(&command)).await?;
+        self.record_sent(request, form == Transfer::Weights);
+        Ok(bytes)
+    }
+
+    fn record_sent(&self, request: &RoundRequest, is_whole: bool) {
+        *self.last_sent.lock() = Some(SentModel { round: request.committed(), is_whole });
     }
 
     /// A command is posted only once its files are in place, so those need not be sent again.
@@ -102,26 +115,36 @@ impl<'a> ModelSender<'a> {
         let posted = self.exchange.last_command().await?.unwrap_or_default();
         let posted: Value = serde_json::from_slice(&posted).unwrap_or_default();
         let command = request.to_json(Transfer::Weights);
-        Ok(["type", "round", "leader"].iter().all(|key| posted[key] == command[key]))
+        if posted["type"] == "train" {
+            // The worker has loaded a model since it took these hashes.
+            self.inbox.take_initial_hashes();
+        }
+        let was_posted = ["type", "round", "leader"].iter().all(|key| posted[key] == command[key]);
+        if was_posted {
+            self.record_sent(request, posted["update"].is_null() && posted["differing"].is_null());
+        }
+        Ok(was_posted)
     }
 
     async fn smallest_form(&self, request: &RoundRequest) -> Result<(Transfer, PathBuf)> {
         let round = request.committed();
         let model = request.models.after(round);
         let last_sent = *self.last_sent.lock();
-        let has_previous = request.is_counted() || last_sent.is_some_and(|last| last + 1 == round);
+        let has_previous =
+            request.is_counted() || last_sent.is_some_and(|last| last.round + 1 == round);
+        let hashes = self.inbox.take_initial_hashes();
         if has_previous && request.models.codec.is_some() {
             return Ok((Transfer::Update, model.update));
         }
-        let hashes = self.inbox.take_initial_hashes();
         if has_previous || hashes.is_empty() || self.exchange.shares_files() {
             return Ok((Transfer::Weights, model.weights));
         }
         let cache = request.cache.clone();
         let weights = model.weights.clone();
-        Ok(match run_blocking(move || cache.lacking(round, &weights, &hashes)).await?? {
-            Lacking::Everything => (Transfer::Weights, model.weights),
-            Lacking::Only(path) => (Transfer::Differing, path),
+        // Whatever goes wrong here, such as a full disk, the whole file can still be sent.
+        Ok(match run_blocking(move || cache.select_lacking(round, &weights, &hashes)).await? {
+            Ok(Some(path)) => (Transfer::Differing, path),
+            Ok(None) | Err(_) => (Transfer::Weights, model.weights),
         })
     }
 }

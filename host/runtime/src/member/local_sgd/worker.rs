@@ -3,11 +3,11 @@
 use std::{
     io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use futures::FutureExt;
 use schedhost_core::{Input, LinkUse, Phase, Work, WorkerCommand};
 use schedhost_fleet::Exchange;
 use schedhost_rounds::{ProgressWriter, WeightsFile};
@@ -110,10 +110,12 @@ impl WorkerProtocol<'_> {
         self.reporter.span(Phase::Send, Some(round), began, now());
 
         let mut work = self.wait_for_result(request, round).await?;
-        let arrival = seat.announce(&work);
+        let base = request.cache.open(&request.models, request.committed())?;
+        let limit = self.result_limit(&request.models, &base);
+        let arrival = seat.announce(&work, limit);
         let receive = async {
             let began = now();
-            let received = self.fetch_result(request, arrival).await?;
+            let received = self.fetch_result(&request.models, base, limit, arrival).await;
             self.reporter.span(Phase::Receive, Some(round), began, now());
             let result = received.map(|received_bytes| {
                 if !self.exchange.shares_files() {
@@ -124,10 +126,9 @@ impl WorkerProtocol<'_> {
             });
             let result = result.map_err(|error| self.reporter.masked(&error.to_string()));
             self.reporter.input(Input::Trained { member: self.record.id(), round, result });
-            anyhow::Ok(())
         };
-        let send_ahead = self.sender.send_ahead(request, seat).map(Ok);
-        tokio::try_join!(receive, send_ahead).map(drop)
+        tokio::join!(receive, self.sender.send_ahead(request, seat));
+        Ok(())
     }
 
     async fn wait_for_result(&self, request: &RoundRequest, round: u32) -> Result<Work> {
@@ -146,28 +147,30 @@ impl WorkerProtocol<'_> {
         Ok(trained.work)
     }
 
-    /// Downloads a round's result, and returns its size. The inner error says why the result must
-    /// be left out of the round.
+    fn result_limit(&self, models: &Models, base: &WeightsFile) -> u64 {
+        // A frozen tensor comes with the result once it has changed.
+        let frozen_bytes = models.frozen_bytes().min(self.record.spec().limits.download_bytes);
+        let margin = RESULT_MARGIN_BYTES.saturating_add(frozen_bytes);
+        base.bytes().saturating_mul(2).saturating_add(margin)
+    }
+
+    /// Downloads a round's result, and returns its size.
     async fn fetch_result(
         &self,
-        request: &RoundRequest,
+        models: &Models,
+        base: Arc<WeightsFile>,
+        limit: u64,
         arrival: ProgressWriter,
-    ) -> Result<Result<u64, WeightsError>> {
-        let base = request.cache.open(&request.models, request.committed())?;
-        // A frozen tensor comes with the result once it has changed.
-        let frozen = request.models.frozen_names();
-        let frozen_bytes =
-            request.models.frozen_bytes().min(self.record.spec().limits.download_bytes);
-        let margin = RESULT_MARGIN_BYTES.saturating_add(frozen_bytes);
-        let limit = base.bytes().saturating_mul(2).saturating_add(margin);
-        let path = request.models.of(self.record.id(), "result");
-        let codec = request.models.codec;
+    ) -> Result<u64, WeightsError> {
+        let frozen = models.frozen_names();
+        let path = models.of(self.record.id(), "result");
+        let codec = models.codec;
         let on_written = |range| arrival.add(range);
         let fetch = || self.exchange.borrow("result.safetensors", &path, limit, &on_written);
         let check = move |result: &WeightsFile| {
             result.as_result(&base, codec, &frozen).map(|_| result.bytes())
         };
-        Ok(self.fetch_weights(fetch, &path, check).await)
+        self.fetch_weights(fetch, &path, check).await
     }
 
     async fn fetch_initial_weights(
