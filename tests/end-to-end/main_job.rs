@@ -116,6 +116,17 @@ fn the_lora_example_fine_tunes_through_hugging_faces_trainer() {
 }
 
 #[test]
+fn the_gpt_example_learns_with_sparse_rounds() {
+    let world = World::new().with_programs(&require_torch!());
+    world.write("train.py", &fs::read_to_string(checkout().join("examples/gpt/train.py")).unwrap());
+    let flags = "run --json --mock --nodes 2 --rounds 12 --local-steps 10 --compress sparse \
+                 -- python train.py --target 3.5";
+    let job = world.run(&Vec::from_iter(flags.split_whitespace())).exits(0).job();
+    let metric = |name: &str| job["metrics"][name].as_f64().unwrap();
+    assert!(metric("held_out_loss") < 3.3 && metric("steps_to_target") > 0.0, "{job}");
+}
+
+#[test]
 fn a_plugin_file_changes_the_order_in_which_jobs_start() {
     let order = |flags: &[&str]| {
         let world = World::new();

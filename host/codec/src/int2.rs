@@ -7,7 +7,7 @@
 
 use crate::{brain_float, simd::sum};
 
-pub const BLOCK_ELEMENTS: usize = 1024;
+pub const BLOCK_ELEMENTS: usize = 2048;
 const MAGNITUDES_BYTES: usize = 2 * brain_float::BYTES;
 const CODES_PER_BYTE: usize = 4;
 const HIGH_BIT: u32 = 1;

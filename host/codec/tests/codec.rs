@@ -4,7 +4,7 @@ use schedhost_codec::Codec;
 
 const CODECS: [Codec; 4] = [Codec::Bf16, Codec::Int8, Codec::Int2, Codec::Sparse];
 /// These lie on both sides of every size at which a block's layout changes.
-const LENGTHS: [usize; 14] = [0, 1, 2, 3, 5, 64, 255, 256, 257, 1023, 1025, 4095, 4096, 9001];
+const LENGTHS: [usize; 15] = [0, 1, 2, 3, 5, 64, 255, 256, 257, 1023, 1025, 2049, 4095, 4096, 9001];
 
 /// Returns values with a heavy tail, as the changes of real weights have.
 fn changes(length: usize, seed: u64) -> Vec<f32> {
@@ -37,7 +37,7 @@ fn energy(values: impl Iterator<Item = f32>) -> f64 {
 
 #[test]
 fn each_codec_has_its_size_and_leaves_an_error_smaller_than_the_values() {
-    let expectations = [(2.0, 1e-5), (3.98, 1e-3), (15.75, 0.4), (63.0, 0.6)];
+    let expectations = [(2.0, 1e-5), (3.98, 1e-3), (15.87, 0.4), (63.0, 0.6)];
     for (codec, (ratio, error_share)) in CODECS.into_iter().zip(expectations) {
         assert!(4e6 / codec.packed_bytes(1_000_000) as f64 >= ratio - 0.05, "{codec:?}");
         for length in LENGTHS {

@@ -20,6 +20,13 @@ def refuse_deepspeed() -> NoReturn:
     )
 
 
+def refuse_own_resume(argument: str) -> NoReturn:
+    raise Error(
+        f"the trainer was given `{argument}`, but in local SGD the callback continues the run; "
+        "load only the checkpoint's weights into the model"
+    )
+
+
 # The script did not choose to pass its scheduler and its loaders to schedhost, so one of an unknown
 # kind must not fail the job.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -36,11 +37,11 @@ def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
     kinds = (*_random_samplers(torch), torch.utils.data.DistributedSampler)
     # PyTorch has no public way to do this, so another version may lack these names.
     try:
-        for iterator in instances_of(objects, torch.utils.data.dataloader._BaseDataLoaderIter):
+        for iterator in live_iterators(torch, objects):
             sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
-            has_ended = getattr(iterator, "_shutdown", False)
-            if isinstance(sampler, kinds) and getattr(sampler, "shuffle", True) and not has_ended:
-                _reshuffle(iterator)
+            if isinstance(sampler, kinds) and getattr(sampler, "shuffle", True):
+                # The epoch keeps its length, since the script may count on it.
+                redirect(iterator, islice(iterator._index_sampler, iterator._num_yielded, None))
     except (AttributeError, StopIteration):
         warn(
             "an iterator of a DataLoader was made before the loop over rounds(), so all workers "
@@ -48,10 +49,15 @@ def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
         )
 
 
-def _reshuffle(iterator: Any) -> None:
-    # The epoch keeps its length, since the script may count on it.
+def live_iterators(torch: Any, objects: list[Any]) -> list[Any]:
+    iterators = instances_of(objects, torch.utils.data.dataloader._BaseDataLoaderIter)
+    return [iterator for iterator in iterators if not getattr(iterator, "_shutdown", False)]
+
+
+def redirect(iterator: Any, batches: Iterator[Any]) -> None:
+    """Makes a loader's iterator take its further batches from `batches`."""
     yielded = iterator._num_yielded
-    iterator._sampler_iter = islice(iterator._index_sampler, yielded, None)
+    iterator._sampler_iter = batches
     # The loader's processes have already fetched some batches in the old order.
     for _ in range(len(getattr(iterator, "_task_info", ()))):
         next(iterator)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import gc
+import random
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+from ._data_loaders import live_iterators, redirect
 from ._error import Error, warn
 from ._group import Group
 from ._schedule import as_list
@@ -42,12 +46,12 @@ class DataOrder:
     ) -> None:
         """Makes each loader go on from where round `number` begins, at the global step `step`."""
         self._reader = _Reader(script_seed, slot, slots, group)
-        for loader in self._loaders:
+        for index, loader in enumerate(self._loaders):
             if length := _length(loader):
                 steps_per_epoch = -(-length // self._batches_per_step)
                 # A loop that does not count its steps is taken to make one pass in each round.
                 epoch, steps = divmod(step, steps_per_epoch) if step else (number - 1, 0)
-                self._install(loader, epoch * length + steps * self._batches_per_step)
+                self._install(loader, index, epoch * length + steps * self._batches_per_step)
             elif number > 1 or (slot > 0 and group.rank == 0):
                 warn(
                     "schedhost cannot order an iterable data set, so every worker, even a new one, "
@@ -56,21 +60,29 @@ class DataOrder:
 
     def adopt(self, loader: object, epoch: int, skipped: int) -> None:
         """Orders the loaders that a trainer has made since, from this place in this epoch."""
-        for new in _unwrapped(loader):
+        for index, new in enumerate(_unwrapped(loader)):
             if new not in self._loaders and (length := _length(new)):
-                self._install(new, epoch * length + skipped)
+                self._install(new, index, epoch * length + skipped)
         self._loaders = _unwrapped(loader)
 
-    def _install(self, loader: Any, position: int) -> None:
+    def _install(self, loader: Any, index: int, position: int) -> None:
         assert self._reader
         name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        ordered = _OrderedBatches(getattr(loader, name), self._reader, position, self._has_epochs)
+        original = getattr(loader, name)
+        reader = self._reader._replace(script_seed=mix(self._reader.script_seed, index))
+        ordered = _OrderedBatches(original, reader, position, self._has_epochs)
         make_iterator = loader._get_iterator
         # A `DataLoader` refuses an ordinary assignment once it has been made.
         vars(loader)[name] = ordered
         vars(loader)["_get_iterator"] = lambda: _CountingIterator(make_iterator(), ordered)
         # Persistent workers would keep their iterator, and with it the old sampler.
         vars(loader)["_iterator"] = None
+        if not self._has_epochs:
+            for iterator in live_iterators(sys.modules["torch"], gc.get_objects()):
+                if iterator._index_sampler is original:
+                    # The script made this one before the loop, so its batches cannot be counted.
+                    redirect(iterator, ordered.pass_from(position))
+                    ordered.position = position + len(ordered)
 
 
 def _unwrapped(loader: object) -> list[Any]:
@@ -130,9 +142,13 @@ class _OrderedBatches:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, skipped = divmod(self.position, len(self))
+        # A loader asks for the iterator some time before it asks for the first batch.
+        yield from self.pass_from(self.position)
+
+    def pass_from(self, position: int) -> Iterator[Any]:
+        epoch, skipped = divmod(position, len(self))
         batches = chain.from_iterable(map(self._epoch, count(epoch)))
-        yield from islice(batches, skipped, len(self) if self._has_epochs else skipped + len(self))
+        return islice(batches, skipped, len(self) if self._has_epochs else skipped + len(self))
 
     def _epoch(self, epoch: int) -> Iterator[Any]:
         torch = sys.modules["torch"]
@@ -145,24 +161,45 @@ class _OrderedBatches:
 
         seed = mix(self._script_seed, self._index, epoch)
         for sampler in _layers(self._batches):
-            _reseed(sampler, seed)
-        # A sampler without a generator draws its order from the global one, with its first batch.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+            _reseed(sampler, seed, epoch)
+        # A sampler without a generator draws its order from a global one, with its first batch.
+        with _global_generators_seeded(seed):
             batches = iter(self._batches)
             first = list(islice(batches, 1))
         return chain(first, batches)
 
 
-def _reseed(sampler: Any, seed: int) -> None:
+@contextmanager
+def _global_generators_seeded(seed: int) -> Iterator[None]:
+    torch = sys.modules["torch"]
+    numpy = sys.modules.get("numpy")
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state(legacy=False) if numpy else None
+    random.seed(seed)
+    if numpy:
+        numpy.random.seed(seed)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        if numpy:
+            numpy.random.set_state(numpy_state)
+
+
+def _reseed(sampler: Any, seed: int, epoch: int) -> None:
     torch = sys.modules["torch"]
     attributes = getattr(sampler, "__dict__", {})
     if isinstance(attributes.get("generator"), torch.Generator):
         sampler.generator = torch.Generator(sampler.generator.device).manual_seed(seed)
-    # Samplers take their order from these attributes, or from a sum of them.
-    for name in ("seed", "initial_seed", "epoch"):
+    # Some distributed samplers have no seed but their epoch.
+    if "num_replicas" in attributes and "seed" not in attributes:
+        epoch = seed
+    # These are the names that the samplers of PyTorch and Accelerate use.
+    for name, value in (("seed", seed), ("initial_seed", seed), ("epoch", epoch)):
         if isinstance(attributes.get(name), int):
-            setattr(sampler, name, seed)
+            setattr(sampler, name, value)
 
 
 def _layers(sampler: Any) -> list[Any]:

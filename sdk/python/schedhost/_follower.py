@@ -68,8 +68,10 @@ class Follower:
             with limited_wait_at_exit():
                 while (instruction := self._next_instruction())["type"] == "progress":
                     pass
-            self._deferred = instruction
-            self._serve_to_the_end()
+            # If the main process is still training, this one has failed, and must be seen to exit.
+            if instruction["type"] in ("meet", "leave"):
+                self._deferred = instruction
+                self._serve_to_the_end()
 
     def record_report(self, metrics: Mapping[str, float]) -> None:
         """Does nothing, because only the main process checks which weights a metric describes."""

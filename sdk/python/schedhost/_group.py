@@ -85,7 +85,9 @@ def limited_wait_at_exit() -> Iterator[None]:
     """
 
     def give_up(*_: object) -> None:
-        raise ProcessEnded("the other processes of this worker have not stopped training")
+        raise ProcessEnded(
+            "its other processes have not stopped training; call finish() in all of them"
+        )
 
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(_EXIT_WAIT_SECONDS)

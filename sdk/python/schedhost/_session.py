@@ -203,7 +203,7 @@ class Session:
             return
         # A worker's processes cannot train without each other, so one `break` stops them all.
         if self._processes.has_any_stopped:
-            self._leave(summary)
+            self._leave(summary if self._has_usable_steps(rnd) else None)
             return
         assert self._command is not None
         next_settings = None if self._has_host_moved_on(rnd) else self._command["ahead"]
@@ -224,14 +224,16 @@ class Session:
     def _end_round_early(self, rnd: Round) -> RoundSummary | None:
         """Ends the round early, and returns its summary if it has steps that can still count."""
         self._round = None
+        self._processes.tell("leave")
         rnd._on_early_stop()
         if self._overlap:
             self._overlap.wait_until_sent()
         if self._has_host_moved_on(rnd):
             return None
+        return self._close_round(rnd) if self._has_usable_steps(rnd) else None
+
+    def _has_usable_steps(self, rnd: Round) -> bool:
         has_changed, non_finite = self._transfer.compare_with_start()
-        if not rnd._steps_taken and not has_changed:
-            return None
         # A script may stop because its loss is NaN. Such a result is not sent, because the host
         # fails a round that has no usable result.
         if non_finite is not None:
@@ -239,8 +241,7 @@ class Session:
                 f"tensor {non_finite!r} is no longer finite, so this worker's steps in round "
                 f"{rnd.number} are left out of the saved model"
             )
-            return None
-        return self._close_round(rnd)
+        return non_finite is None and (rnd._steps_taken > 0 or has_changed)
 
     def _close_round(self, rnd: Round) -> RoundSummary | None:
         """Closes a round. Returns its summary, or None if it built on a discarded result."""

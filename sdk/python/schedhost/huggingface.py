@@ -15,7 +15,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from ._callbacks import is_local_sgd, known_loaders, known_scheduler, refuse_deepspeed
+from ._callbacks import (
+    is_local_sgd,
+    known_loaders,
+    known_scheduler,
+    refuse_deepspeed,
+    refuse_own_resume,
+)
 from ._data_order import DataOrder
 from ._stepper import Stepper
 
@@ -34,7 +40,6 @@ class LocalSgdCallback(TrainerCallback):
         self._stepper: Stepper | None = None
         self._metrics: dict[str, object] = {}
         self._first_step = 0
-        self._trainers_first_step = 0
         self._final_weights: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -42,6 +47,8 @@ class LocalSgdCallback(TrainerCallback):
             return
         if args.deepspeed:
             refuse_deepspeed()
+        if state.global_step:
+            refuse_own_resume("resume_from_checkpoint")
         model = parts["model"]
         loaders = known_loaders(parts["train_dataloader"])
         self._stepper = Stepper(
@@ -51,7 +58,6 @@ class LocalSgdCallback(TrainerCallback):
             scheduler=known_scheduler(parts["lr_scheduler"]),
             loader=DataOrder(loaders, args.gradient_accumulation_steps, has_epochs=True),
         )
-        self._trainers_first_step = state.global_step
         if self._stepper.round is not None:
             self._first_step = self._stepper.round.step
             state.global_step = self._first_step
@@ -78,8 +84,7 @@ class LocalSgdCallback(TrainerCallback):
         loss = float(logs["loss"])
         if "loss" not in self._metrics:
             # The trainer divides its first loss by steps that this worker has skipped, too.
-            counted = state.global_step - self._trainers_first_step
-            loss *= counted / max(state.global_step - self._first_step, 1)
+            loss *= state.global_step / max(state.global_step - self._first_step, 1)
         self._metrics["loss"] = loss
 
     def _finish_if_stopping(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -12,7 +12,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ._callbacks import is_local_sgd, known_loaders, known_scheduler, refuse_deepspeed
+from ._callbacks import (
+    is_local_sgd,
+    known_loaders,
+    known_scheduler,
+    refuse_deepspeed,
+    refuse_own_resume,
+)
 from ._data_order import DataOrder
 from ._stepper import Stepper
 from ._trainer import batch_size_of
@@ -45,8 +51,14 @@ class LocalSgdCallback(_Callback):  # type: ignore[misc]
             return
         if type(trainer.strategy).__name__ == "DeepSpeedStrategy":
             refuse_deepspeed()
+        if trainer.global_step:
+            refuse_own_resume("ckpt_path")
+        # With `limit_train_batches`, the trainer's epochs are not the loader's.
+        has_epochs = trainer.limit_train_batches == 1 and isinstance(
+            trainer.limit_train_batches, float
+        )
         self._data_order = DataOrder(
-            _loaders(trainer), trainer.accumulate_grad_batches, has_epochs=True
+            _loaders(trainer), trainer.accumulate_grad_batches, has_epochs=has_epochs
         )
         self._stepper = Stepper(
             module,

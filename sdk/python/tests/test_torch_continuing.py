@@ -94,6 +94,20 @@ def test_a_pass_that_is_cut_short_loses_no_prefetched_batch():
     assert seen == batches(8, shuffle=True)
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_iterator_from_before_the_loop_gets_the_order_too(num_workers):
+    loader = DataLoader(range(23), 4, shuffle=True, num_workers=num_workers)
+    early = iter(loader)
+    DataOrder(loader).begin(7, 0, 2, Group(), 2, 3)
+    assert [batch.tolist() for batch in (*early, *loader)] == batches(12, step=3, shuffle=True)
+
+
+def test_two_loaders_have_two_orders():
+    loaders = [DataLoader(range(23), 23, shuffle=True) for _ in range(2)]
+    DataOrder(loaders).begin(7, 0, 2, Group(), 1, 0)
+    assert not torch.equal(*(next(iter(loader)) for loader in loaders))
+
+
 def test_workers_read_an_unshuffled_loader_from_different_places():
     assert batches(6, slot=1) == batches(6, step=3)
 

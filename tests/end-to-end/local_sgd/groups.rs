@@ -62,12 +62,15 @@ fn a_break_in_one_process_stops_its_whole_worker() {
 
 #[test]
 fn a_process_that_exits_with_an_error_does_not_leave_the_others_waiting() {
-    let hook = "schedhost._group._EXIT_WAIT_SECONDS = 1; name == '0-1' and sys.exit(7)";
-    let world = World::new().with_programs(&require_torch!());
-    world.write("worker.py", include_str!("../scripts/group_worker.py"));
-    let command = ["python", "worker.py", "@OUT@", "ddp", hook];
-    world.configure(&format!("[jobs.train]\ncommand = {command:?}\nrounds = 3\n{LAUNCHER}"));
-    world.run(&["run"]).exits(1);
+    // DDP's other process then waits for this one, while without DDP it goes on to the round's end.
+    for style in ["ddp", "none"] {
+        let hook = "schedhost._group._EXIT_WAIT_SECONDS = 2; name == '0-1' and sys.exit(7)";
+        let world = World::new().with_programs(&require_torch!());
+        world.write("worker.py", include_str!("../scripts/group_worker.py"));
+        let command = ["python", "worker.py", "@OUT@", style, hook];
+        world.configure(&format!("[jobs.train]\ncommand = {command:?}\nrounds = 3\n{LAUNCHER}"));
+        assert_eq!(workers(&world.run(&["run", "--json"]).exits(1).job()), json!([]));
+    }
 }
 
 #[test]

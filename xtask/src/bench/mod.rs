@@ -45,7 +45,7 @@ enum Bench {
     Average,
     /// The bytes of a round, with and without `compress`
     Compression,
-    /// A round on a slow link, against the time that its bytes take in one direction
+    /// A round on a slow link, against the least that it would take without streaming
     Streaming,
     /// How much of their time workers train through a home link, with `sparse` and `overlap`
     Overlap,
