@@ -208,7 +208,8 @@ fn workers_in_containers_average_and_one_that_dies_is_replaced() {
     let job = world.run(&["run", "--job", "calm", "--json"]).exits(0).job();
     assert_eq!(workers(&job), json!([2, 2]));
     assert_model_is(&job, 2.0 * 5.0 / 3.0);
-    let job = world.run(&["run", "--job", "rough", "--json"]).exits(0).job();
+    // Compression needs the machine's agent inside the container.
+    let job = world.run(&["run", "--job", "rough", "--json", "--compress", "int8"]).exits(0).job();
     assert_eq!(workers(&job)[2], 1);
     world.assert_empty();
 }

@@ -227,7 +227,7 @@ class Session:
         self._processes.tell("leave")
         rnd._on_early_stop()
         if self._overlap:
-            self._overlap.wait_until_sent()
+            self._overlap.wait_until_idle()
         if self._has_host_moved_on(rnd):
             return None
         return self._close_round(rnd) if self._has_usable_steps(rnd) else None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import binascii
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from ._codec_process import CodecProcess
 from ._commands import LoadCommand
@@ -15,9 +16,18 @@ from ._safetensors import write_safetensors
 from ._tensor import Tensor
 from ._weights import Weights
 
+_T = TypeVar("_T")
+
 _COMPLETED = "completed.safetensors"
 _RESULT = "result.safetensors"
 _WEIGHTS = "weights.safetensors"
+
+
+def in_background(work: Callable[[], _T]) -> Future[_T]:
+    executor = ThreadPoolExecutor(1)
+    future = executor.submit(work)
+    executor.shutdown(wait=False)
+    return future
 
 
 class WeightTransfer:
@@ -77,10 +87,7 @@ class WeightTransfer:
             self._exchange.send("trained", **summary)
 
         self._hand_over_result(keep=True)
-        executor = ThreadPoolExecutor(1)
-        sending = executor.submit(finish)
-        executor.shutdown(wait=False)
-        return sending
+        return in_background(finish)
 
     def try_load(self, command: LoadCommand) -> bool:
         """Replaces the model's weights with those of the command.
@@ -100,19 +107,37 @@ class WeightTransfer:
             # Whatever the codec process holds is now out of date.
             self.close()
             self._processes.load_file(self._weights_file, "load")
-        elif self._try_receive(command):
+        elif self.try_receive(command):
             self._processes.load_stream(self._codec().weights(is_final=command["type"] == "finish"))
         else:
             return False
         return True
 
-    def try_merge(self, command: LoadCommand) -> bool:
-        """Works like `try_load`, but keeps what was learnt since `send_result_in_background`."""
-        self._use_hosts_file()
-        if not self._try_receive(command):
+    def try_receive(self, command: LoadCommand) -> bool:
+        """Gives the codec process the command's model. Returns False if an update has failed."""
+        update = command["update"]
+        # A worker that stops at the very start of a round may already hold the final model.
+        if update is not None and update == self._held_round:
+            return True
+        self._held_round = None
+        if command["differing"] is None:
+            self._use_hosts_file()
+        if not command["counted"]:
+            self._codec().drop_residuals()
+        if update is None:
+            with self._exchange.reading(self._weights_file) as reader:
+                self._weights.check(reader)
+            self._codec().read_weights(self._exchange.path(self._weights_file))
+        elif not self._codec().read_update(self._exchange.path("update.safetensors")):
+            self._exchange.send("astray", update=update)
             return False
-        self._processes.load_stream(self._codec().merge(self._processes.result()))
+        if command["type"] == "train":
+            self._held_round = command["round"] - 1
         return True
+
+    def merge(self) -> None:
+        """Loads the model that was received, plus what was learnt since the last result."""
+        self._processes.load_stream(self._codec().merge(self._processes.result()))
 
     def compare_with_start(self) -> tuple[bool, str | None]:
         """Returns whether the round has changed the weights, and names one that is not finite.
@@ -162,24 +187,4 @@ class WeightTransfer:
         # The host may put a later model in the usual file at any moment.
         self._weights_file = _COMPLETED
         self._write(_COMPLETED, self._processes.select(names))
-        return True
-
-    def _try_receive(self, command: LoadCommand) -> bool:
-        """Gives the codec process the command's model. Returns False if an update has failed."""
-        update = command["update"]
-        # A worker that stops at the very start of a round may already hold the final model.
-        if update is not None and update == self._held_round:
-            return True
-        self._held_round = None
-        if not command["counted"]:
-            self._codec().drop_residuals()
-        if update is None:
-            with self._exchange.reading(self._weights_file) as reader:
-                self._weights.check(reader)
-            self._codec().read_weights(self._exchange.path(self._weights_file))
-        elif not self._codec().read_update(self._exchange.path("update.safetensors")):
-            self._exchange.send("astray", update=update)
-            return False
-        if command["type"] == "train":
-            self._held_round = command["round"] - 1
         return True
