@@ -16,7 +16,9 @@ impl Launcher for Plain {
                 process.default_env("OMP_NUM_THREADS", threads.max(1));
             }
             // Workers on one machine that start torchrun themselves would all take its default port.
-            if launch.local_sgd && let Ok(port) = member.free_port() {
+            if launch.local_sgd
+                && let Ok(port) = member.free_port()
+            {
                 process.default_env("PET_MASTER_PORT", port);
             }
         }

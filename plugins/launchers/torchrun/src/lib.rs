@@ -24,7 +24,8 @@ struct Group<'a> {
 
 impl Launcher for Torchrun {
     fn revise(&self, launch: &Launch, plan: Plan) -> Result<Plan, String> {
-        if launch.members.iter().any(|it| it.command.first().is_some_and(|name| name == "torchrun")) {
+        if launch.members.iter().any(|it| it.command.first().is_some_and(|name| name == "torchrun"))
+        {
             return Err("it adds torchrun itself; give the command as `python SCRIPT`".into());
         }
         if launch.local_sgd {
@@ -45,7 +46,9 @@ impl Torchrun {
     /// The workers of local SGD never talk to each other, so each is a group of one node.
     fn group_for_each_worker(&self, launch: &Launch, plan: Plan) -> Result<Plan, String> {
         if plan.processes.len() != launch.members.len() {
-            return Err("it needs one process for each member; put it first among the launchers".into());
+            return Err(
+                "it needs one process for each member; put it first among the launchers".into()
+            );
         }
         let wrap = |process| {
             let member = launch.member_of(&process)?;
