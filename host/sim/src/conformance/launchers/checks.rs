@@ -144,16 +144,19 @@ fn ranks(plan: &ParsedPlan) -> Result<(), String> {
 }
 
 fn ports(plan: &ParsedPlan) -> Result<(), String> {
-    let Allocation { member_allocations, peers, .. } = plan.allocation;
-    let everyone = || member_allocations.iter().chain(peers);
+    let Allocation { spec, member_allocations, peers, .. } = plan.allocation;
     let is_launchers_choice = |value: &&str| !plan.user_config.contains(value);
     let address = plan.agreed_value("MASTER_ADDR")?.filter(is_launchers_choice);
     let port = plan.agreed_value("MASTER_PORT")?.filter(is_launchers_choice);
 
+    let is_loopback = matches!(address, Some("127.0.0.1" | "localhost" | "::1"));
+    // A worker of local SGD may be a group of its own, which its peers never join.
+    let peers = if is_loopback && spec.local_sgd.is_some() { &[] } else { peers.as_slice() };
+    let everyone = || member_allocations.iter().chain(peers);
     let is_one_machine = everyone().map(|member| &member.placement.machine).all_equal();
     let is_there = |member: &&MemberAllocation| match address {
         None => true,
-        Some("127.0.0.1" | "localhost" | "::1") => is_one_machine,
+        Some(_) if is_loopback => is_one_machine,
         address => member.workspace_info.address.as_deref() == address,
     };
     let mut hosts = everyone().filter(is_there).peekable();
