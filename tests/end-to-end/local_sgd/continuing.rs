@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::{assert_near, project, saved_value, train};
-use crate::world::{World, require_numpy, require_torch};
+use crate::world::{GATE, World, require_numpy, require_torch};
 
 const RESTART_WARNING: &str = "starts again from the beginning";
 
@@ -121,4 +121,22 @@ schedhost.report(step=rnd.step, total=schedhost.total_steps())
     world.run(&["resume", "2", "--rounds", "6"]).exits(2).says(&["its model is gone"]);
     world.sh(&[], "true").exits(0);
     world.run(&["resume", "3", "--rounds", "6"]).exits(2).says(&["not a local-SGD job"]);
+}
+
+#[test]
+fn a_run_is_not_extended_while_a_later_job_needs_its_results() {
+    let script = "
+model = {'w': np.zeros(1)}
+for rnd in schedhost.rounds(model):
+    model['w'] += 1
+";
+    let world = project(&require_numpy!(), script);
+    train(&world, "--rounds 2", &[]).exits(0);
+    let later = world.detach(&["--after", "1"], GATE);
+    world.run(&["resume", "1", "--rounds", "3"]).exits(2).says(&["job 2 still needs its results"]);
+
+    world.open_gate();
+    world.ok(&["wait", &later]);
+    let extended = world.run(&["resume", "1", "--rounds", "3", "--json"]).exits(0).job();
+    assert_near(saved_value(&extended, "w"), 3.0);
 }
